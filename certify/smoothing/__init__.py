@@ -1,0 +1,1 @@
+"""Randomized smoothing: certificates about the majority vote of a network under noise."""
