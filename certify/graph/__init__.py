@@ -1,0 +1,1 @@
+"""The one graph that networks lower to, and its operations."""

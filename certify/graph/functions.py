@@ -1,0 +1,256 @@
+"""How torch's functions are written with the graph's operations.
+
+A rule takes the builder, the size of the result, and then the function's own arguments under torch's names.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from certify.errors import UnsupportedError
+from certify.graph.builder import Builder, Value
+from certify.graph.ops import Add, Conv, Dense, MaxPool, ReLU
+from certify.graph.values import Shape
+
+Rule = Callable[..., Value]
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _pair(value: Any) -> Shape:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * 2 if len(values) == 1 else values
+
+
+def _image(x: Any) -> Value:
+    if not isinstance(x, Value) or len(x.size) != 4 or x.size[0] != 1:
+        raise UnsupportedError("on anything but one image for each sample")
+    return x
+
+
+def _zero_padded(b: Builder, x: Value, sides: Shape) -> Value:
+    return b.gather(x, F.pad(b.numbers(x), sides))
+
+
+@rule(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze contiguous clone detach to type float double"
+)
+def reshape(b: Builder, size: Shape, /, input: Value, *_: Any, **__: Any) -> Value:
+    if not isinstance(input, Value) or prod(size) != prod(input.size):
+        raise UnsupportedError("used in this way")
+    return Value(input.node, size)
+
+
+@rule("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+def dropout(b: Builder, size: Shape, /, input: Value, p: float = 0.5, training: bool = True, **_: Any) -> Value:
+    if training and p:
+        raise UnsupportedError("that stays on in eval mode (pass training=self.training)")
+    return input
+
+
+def _rearranging(method: str) -> Rule:
+    def rearrange(b: Builder, size: Shape, /, input: Value, *args: Any, **kwargs: Any) -> Value:
+        if not isinstance(input, Value):
+            raise UnsupportedError("with an index that depends on the input")
+        moved = getattr(b.numbers(input), method)
+        return b.gather(input, moved(*args, **kwargs) if callable(moved) else moved)
+
+    return rearrange
+
+
+for _name in ("permute", "transpose", "swapaxes", "movedim", "t", "T", "mT", "flip", "expand", "repeat", "__getitem__"):
+    RULES[_name] = _rearranging(_name)
+
+
+@rule("pad")
+def pad(b: Builder, size: Shape, /, input: Value, pad: Shape, mode: str = "constant", value: Any = None) -> Value:
+    return b.gather(input, F.pad(b.numbers(input), pad, mode), value or 0.0)
+
+
+@rule("relu")
+def relu(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Value:
+    return b.add(ReLU, [input], size)
+
+
+@rule("leaky_relu")
+def leaky_relu(b: Builder, size: Shape, /, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+    if not 0 <= negative_slope <= 1:
+        raise UnsupportedError("with a slope outside [0, 1]")
+    return b.add(ReLU, [input], size, slope=negative_slope)
+
+
+@rule("linear")
+def linear(b: Builder, size: Shape, /, input: Value, weight: Any, bias: Any = None) -> Value:
+    weight = b.constant(weight).reshape(-1, weight.shape[-1])
+    bias = None if bias is None else b.constant(bias).expand(len(weight))
+    return Value(b.add(Dense, [input], (*input.size[:-1], len(weight)), weight=weight, bias=bias).node, size)
+
+
+@rule("matmul mm __matmul__")
+def matmul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    matrix = b.constant(other if isinstance(input, Value) else input)
+    if matrix.dim() != 2:
+        raise UnsupportedError("with a constant that is not a matrix")
+    if isinstance(input, Value):
+        return linear(b, size, input, matrix.T)
+    if len(other.size) == 1:
+        return linear(b, size, other, matrix)
+    rows = linear(b, (*size[:-2], size[-1], size[-2]), b.gather(other, b.numbers(other).mT), matrix)
+    return b.gather(rows, b.numbers(rows).mT)
+
+
+@rule("conv2d")
+def conv2d(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    weight, x, dilation = b.constant(weight), _image(input), _pair(dilation)
+    if isinstance(padding, str):
+        height, width = (d * (k - 1) * (padding == "same") for d, k in zip(dilation, weight.shape[2:], strict=True))
+        x, padding = _zero_padded(b, x, (0, width % 2, 0, height % 2)), (height // 2, width // 2)
+    bias = None if bias is None else b.constant(bias).view(-1, 1, 1)
+    layout = {"stride": _pair(stride), "padding": _pair(padding), "dilation": dilation, "groups": groups}
+    return b.add(Conv, [x], size, weight=weight, bias=bias, **layout)
+
+
+@rule("batch_norm")
+def batch_norm(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    if training:
+        raise UnsupportedError("without running statistics")
+
+    def per_channel(value: Any) -> torch.Tensor:
+        return b.constant(value).view(-1, *[1] * (len(size) - 2))
+
+    factor = (per_channel(running_var) + eps).rsqrt() * (1 if weight is None else per_channel(weight))
+    # Two steps, so that the estimate of rounding errors sees a large mean cancel.
+    centred = b.scale(input, shift=-per_channel(running_mean))
+    return b.scale(centred, factor, None if bias is None else per_channel(bias))
+
+
+@rule("max_pool2d")
+def max_pool2d(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Value:
+    layout = {"kernel": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
+    fields = {name: _pair(value) for name, value in layout.items()}
+    before = b.nodes[_image(input).node]
+    if isinstance(before.op, ReLU):  # the two commute, and this order has fewer ReLUs
+        pooled = b.add(MaxPool, [Value(before.inputs[0], input.size)], size, ceil_mode=ceil_mode, **fields)
+        return b.add(ReLU, [pooled], size, slope=before.op.slope)
+    return b.add(MaxPool, [input], size, ceil_mode=ceil_mode, **fields)
+
+
+@rule("avg_pool2d")
+def avg_pool2d(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *args: Any,
+    **kw: Any,
+) -> Value:
+    x, kernel, stride, padding = _image(input), _pair(kernel_size), _pair(stride or kernel_size), _pair(padding)
+    # With ceil_mode the last windows hang over the padding.
+    down, right = (max(0, (size[2 + a] - 1) * stride[a] + kernel[a] - x.size[2 + a] - 2 * padding[a]) for a in (0, 1))
+    ones, window = torch.ones(1, 1, *x.size[2:], dtype=torch.float64), torch.ones(1, 1, *kernel, dtype=torch.float64)
+    counts = F.conv2d(F.pad(ones, (0, right, 0, down)), window, None, stride, padding)
+    if counts.shape[2:] != size[2:]:
+        raise UnsupportedError("with this padding and ceil_mode")
+    share = F.avg_pool2d(ones, kernel, stride, padding, *args, **kw) / counts  # torch's divisor, whatever its options
+    x = _zero_padded(b, x, (0, right, 0, down))
+    return b.scale(conv2d(b, size, x, window.expand(size[1], -1, -1, -1), None, stride, padding, 1, size[1]), share)
+
+
+@rule("adaptive_avg_pool2d")
+def adaptive_avg_pool2d(b: Builder, size: Shape, /, input: Value, output_size: Any) -> Value:
+    (height, rest_y), (width, rest_x) = (divmod(_image(input).size[a], size[a]) for a in (2, 3))
+    if rest_y or rest_x:
+        raise UnsupportedError("to a size that does not divide its input's")
+    return avg_pool2d(b, size, input, (height, width))
+
+
+@rule("mean")
+def mean(b: Builder, size: Shape, /, input: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    dims = (dim,) if isinstance(dim, int) else tuple(dim or range(len(input.size)))
+    rows = b.numbers(input).movedim(dims, tuple(range(-len(dims), 0))).reshape(1, prod(size), -1)
+    return linear(b, size, b.gather(input, rows), torch.full((1, rows.shape[-1]), 1 / rows.shape[-1], dtype=rows.dtype))
+
+
+@rule("add __add__ __radd__ __iadd__")
+def add(b: Builder, size: Shape, /, input: Any, other: Any, *, alpha: float = 1) -> Value:
+    if not isinstance(other, Value):
+        return b.scale(b.broadcast(input, size), shift=b.constant(other) * alpha)
+    other = b.broadcast(other, size)
+    if not isinstance(input, Value):
+        return b.scale(other, alpha, input)
+    return b.add(Add, [b.broadcast(input, size), other if alpha == 1 else b.scale(other, alpha)], size)
+
+
+@rule("sub subtract __sub__ __isub__")
+def sub(b: Builder, size: Shape, /, input: Any, other: Any, *, alpha: float = 1) -> Value:
+    return add(b, size, input, other, alpha=-alpha)
+
+
+@rule("rsub __rsub__")
+def rsub(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    return sub(b, size, other, input)
+
+
+@rule("mul multiply __mul__ __rmul__ __imul__")
+def mul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    x, factor = (input, other) if isinstance(input, Value) else (other, input)
+    return b.scale(b.broadcast(x, size), factor)
+
+
+@rule("div divide true_divide __truediv__ __itruediv__")
+def div(b: Builder, size: Shape, /, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode:
+        raise UnsupportedError("with rounding")
+    return mul(b, size, input, 1 / b.constant(other))
+
+
+@rule("neg negative __neg__")
+def neg(b: Builder, size: Shape, /, input: Value) -> Value:
+    return b.scale(input, -1.0)

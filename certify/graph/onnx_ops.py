@@ -1,0 +1,169 @@
+"""ONNX operators as torch calls, which the tracer then lowers. Each takes the node's attributes, then its inputs."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certify.errors import UnsupportedError
+
+Attributes = dict[str, Any]
+
+
+def _listed(a: Attributes, name: str, tensor: Tensor | None) -> list[int]:
+    """Later opsets pass as an input what earlier ones had as an attribute."""
+    return list(a.get(name, []) if tensor is None else tensor.flatten().tolist())
+
+
+def _windows(a: Attributes, x: Tensor, kernel: list[int]) -> tuple[list[int], list[int], list[int], list[int]]:
+    """Strides, dilations, and the padding before and after each spatial axis."""
+    if x.dim() != 4:
+        raise UnsupportedError("in other than two dimensions")
+    strides, dilations, pads = a.get("strides", [1, 1]), a.get("dilations", [1, 1]), a.get("pads", [0] * 4)
+    if not (mode := a.get("auto_pad", "")).startswith("SAME"):
+        return strides, dilations, pads[:2], pads[2:]
+    axes = zip(x.shape[2:], strides, dilations, kernel, strict=True)
+    totals = [max(0, (-(-n // s) - 1) * s + d * (k - 1) + 1 - n) for n, s, d, k in axes]
+    less, more = [t // 2 for t in totals], [t - t // 2 for t in totals]
+    return (strides, dilations, less, more) if mode == "SAME_UPPER" else (strides, dilations, more, less)
+
+
+def _sides(before: list[int], after: list[int]) -> list[int]:
+    return [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
+
+
+def conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    strides, dilations, before, after = _windows(a, x, list(weight.shape[2:]))
+    if before != after:
+        x, before = F.pad(x, _sides(before, after)), [0, 0]
+    return F.conv2d(x, weight, bias, strides, before, dilations, a.get("group", 1))
+
+
+def max_pool(a: Attributes, x: Tensor) -> Tensor:
+    strides, dilations, before, after = _windows(a, x, a["kernel_shape"])
+    if before != after or any(2 * p > k for p, k in zip(before, a["kernel_shape"], strict=True)):
+        if dilations != [1, 1] or a.get("ceil_mode"):
+            raise UnsupportedError("with uneven padding, and dilation or ceil_mode")
+        x, before = F.pad(x, _sides(before, after), "replicate"), [0, 0]  # a copy of the edge changes no maximum
+    return F.max_pool2d(x, a["kernel_shape"], strides, before, dilations, bool(a.get("ceil_mode")))
+
+
+def average_pool(a: Attributes, x: Tensor) -> Tensor:
+    kernel, ceil, whole = a["kernel_shape"], bool(a.get("ceil_mode")), bool(a.get("count_include_pad"))
+    strides, dilations, before, after = _windows(a, x, kernel)
+    if dilations != [1, 1]:
+        raise UnsupportedError("with dilation")
+    if before == after and all(2 * p <= k for p, k in zip(before, kernel, strict=True)):
+        return F.avg_pool2d(x, kernel, strides, before, ceil, whole)
+    ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype)
+    mean, share = (F.avg_pool2d(F.pad(t, _sides(before, after)), kernel, strides, 0, ceil) for t in (x, ones))
+    return mean if whole else mean / share
+
+
+def gemm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    x, weight = x.t() if a.get("transA") else x, weight if a.get("transB") else weight.t()
+    if a.get("alpha", 1) == a.get("beta", 1) == 1 and (bias is None or bias.numel() == bias.shape[-1:].numel()):
+        return F.linear(x, weight, None if bias is None else bias.flatten())
+    product = F.linear(x, weight) * a.get("alpha", 1)
+    return product if bias is None else product + bias * a.get("beta", 1)
+
+
+def pad(a: Attributes, x: Tensor, pads: Tensor | None = None, value: Any = None, axes: Tensor | None = None) -> Tensor:
+    amounts, before, after = _listed(a, "pads", pads), [0] * x.dim(), [0] * x.dim()
+    for i, axis in enumerate(_listed(a, "axes", axes) or range(x.dim())):
+        before[axis], after[axis] = amounts[i], amounts[i + len(amounts) // 2]
+    if (mode := a.get("mode", "constant")) == "constant":
+        return F.pad(x, _sides(before, after), value=float(a.get("value", 0) if value is None else value))
+    if any(before[:2] + after[:2]):
+        raise UnsupportedError(f"in mode {mode} on the first two axes")
+    return F.pad(x, _sides(before[2:], after[2:]), {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+
+
+def reshape(a: Attributes, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    sizes = enumerate(_listed(a, "shape", shape))
+    return x.reshape([x.shape[i] if n == 0 and not a.get("allowzero") else n for i, n in sizes])
+
+
+def squeeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return x.squeeze(tuple(_listed(a, "axes", axes) or range(x.dim())))
+
+
+def unsqueeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    new = _listed(a, "axes", axes)
+    for axis in sorted(axis % (x.dim() + len(new)) for axis in new):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def gather(a: Attributes, x: Tensor, index: Tensor) -> Tensor:
+    return x[(slice(None),) * (a.get("axis", 0) % x.dim()) + (index,)]
+
+
+def slice_(a: Attributes, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    names = ("starts", "ends", "axes", "steps")
+    starts, ends, axes, steps = (_listed(a, name, t) for name, t in zip(names, (*inputs, *[None] * 4), strict=False))
+    for i, axis in enumerate(axes or range(len(starts))):
+        kept = range(x.shape[axis])[starts[i] : ends[i] : steps[i] if steps else 1]
+        x = gather({"axis": axis}, x, torch.tensor(kept, dtype=torch.long))
+    return x
+
+
+def reduce_mean(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return x.mean(_listed(a, "axes", axes) or list(range(x.dim())), bool(a.get("keepdims", 1)))
+
+
+def batch_norm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return F.batch_norm(x, mean, variance, weight, bias, bool(a.get("training_mode")), eps=a.get("epsilon", 1e-5))
+
+
+def dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Any = None) -> Tensor:
+    if training:
+        raise UnsupportedError("in training mode")
+    return x
+
+
+def cast(a: Attributes, x: Tensor) -> Tensor:
+    dtypes = {1: torch.float32, 6: torch.int32, 7: torch.int64, 9: torch.bool, 11: torch.float64}
+    if a["to"] not in dtypes:
+        raise UnsupportedError("to this type")
+    return x.to(dtypes[a["to"]])
+
+
+OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "Add": lambda a, x, y: x + y,
+    "AveragePool": average_pool,
+    "BatchNormalization": batch_norm,
+    "Cast": cast,
+    "CastLike": lambda a, x, y: x.to(y.dtype),
+    "Concat": lambda a, *x: torch.cat(x, a["axis"]),
+    "Constant": lambda a: torch.as_tensor(next(iter(a.values()))),
+    "ConstantOfShape": lambda a, shape: a.get("value", torch.zeros(1)).reshape(()).expand(shape.tolist()),
+    "Conv": conv,
+    "Div": lambda a, x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
+    "Dropout": dropout,
+    "Expand": lambda a, x, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(shape.tolist()))),
+    "Flatten": lambda a, x: x.reshape(prod(x.shape[: a.get("axis", 1)]), -1),
+    "Gather": gather,
+    "Gemm": gemm,
+    "GlobalAveragePool": lambda a, x: F.adaptive_avg_pool2d(x, 1),
+    "Identity": lambda a, x: x,
+    "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", 0.01)),
+    "MatMul": lambda a, x, y: x @ y,
+    "MaxPool": max_pool,
+    "Mul": lambda a, x, y: x * y,
+    "Neg": lambda a, x: -x,
+    "Pad": pad,
+    "ReduceMean": reduce_mean,
+    "Relu": lambda a, x: x.relu(),
+    "Reshape": reshape,
+    "Shape": lambda a, x: torch.tensor(x.shape[a.get("start") : a.get("end")], dtype=torch.long),
+    "Slice": slice_,
+    "Squeeze": squeeze,
+    "Sub": lambda a, x, y: x - y,
+    "Sum": lambda a, *x: sum(x[1:], x[0]),
+    "Transpose": lambda a, x: x.permute(a.get("perm", list(range(x.dim()))[::-1])),
+    "Unsqueeze": unsqueeze,
+}

@@ -1,0 +1,149 @@
+"""The values that bounds are made of: intervals, and linear forms over a layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Interval(NamedTuple):
+    """Elementwise bounds, with a leading batch dimension."""
+
+    lower: Tensor
+    upper: Tensor
+
+    @classmethod
+    def around(cls, x: Tensor, eps: float | Tensor) -> Interval:
+        """The pixels within `eps` of `x` that are still in [0, 1]."""
+        return cls((x - eps).clamp(min=0), (x + eps).clamp(max=1))
+
+    @property
+    def magnitude(self) -> Tensor:
+        return torch.maximum(-self.lower, self.upper)
+
+    def take(self, samples: Tensor | slice) -> Interval:
+        return Interval(self.lower[samples], self.upper[samples])
+
+    def to(self, dtype: torch.dtype) -> Interval:
+        return Interval(self.lower.to(dtype), self.upper.to(dtype))
+
+    def intersect(self, other: Interval) -> Interval:
+        return Interval(torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper))
+
+
+class Patch(NamedTuple):
+    """Where each row's window lies in an image: its top left corner is `position * stride - padding`."""
+
+    position: Tensor
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0)
+
+
+@dataclass(frozen=True)
+class Form:
+    """Rows of linear functions of one layer's values.
+
+    A neuron of a convolution depends on a small window of the layers below. With a `patch`, `coefficients` hold
+    that window alone, and are zero where it hangs over the image's edge.
+    """
+
+    coefficients: Tensor
+    shape: Shape
+    owner: Tensor | None = None  # each row's sample; None if row i belongs to sample i, or there is one sample
+    patch: Patch | None = None
+
+    @classmethod
+    def of_neurons(cls, neurons: Tensor, sign: Tensor, shape: Shape, owner: Tensor | None) -> Form:
+        """Row i is `sign[i]` times the value at flat index `neurons[i]`."""
+        if len(shape) != 3:
+            rows = sign.new_zeros(len(neurons), prod(shape)).scatter_(1, neurons[:, None], sign[:, None])
+            return cls(rows.view(-1, *shape), shape, owner)
+        channels, height, width = shape
+        rows = sign.new_zeros(len(neurons), channels).scatter_(1, neurons[:, None] // (height * width), sign[:, None])
+        position = torch.stack([neurons // width % height, neurons % width], dim=1)
+        return cls(rows[..., None, None], shape, owner, Patch(position))
+
+    def with_coefficients(self, coefficients: Tensor) -> Form:
+        return replace(self, coefficients=coefficients)
+
+    def to(self, dtype: torch.dtype) -> Form:
+        return self.with_coefficients(self.coefficients.to(dtype))
+
+    def _axis(self, axis: int) -> Tensor:
+        assert self.patch
+        position, stride, padding = self.patch
+        steps = torch.arange(self.coefficients.shape[2 + axis], device=position.device)
+        return position[:, axis, None] * stride[axis] + (steps - padding[axis])
+
+    def _flat_index(self, first: Tensor | int) -> Tensor:
+        channels, height, width = self.shape
+        ys, xs = self._axis(0).clamp(0, height - 1) * width + first, self._axis(1).clamp(0, width - 1)
+        planes = torch.arange(channels, device=ys.device) * (height * width)
+        return (ys[:, :, None] + xs[:, None, :])[:, None] + planes[:, None, None]
+
+    @cached_property
+    def _index(self) -> Tensor:
+        assert self.owner is not None
+        return self._flat_index(self.owner[:, None] * prod(self.shape)).flatten()
+
+    def cropped(self) -> Form:
+        """Zero the coefficients that lie beyond the image's edge."""
+        ys, xs = self._axis(0), self._axis(1)
+        inside = ((ys >= 0) & (ys < self.shape[1]))[:, :, None] & ((xs >= 0) & (xs < self.shape[2]))[:, None, :]
+        return self.with_coefficients(self.coefficients * inside[:, None])
+
+    def select(self, values: Tensor) -> Tensor:
+        """Line up per-sample `values` of this layer with the coefficients."""
+        if self.patch:
+            return values.reshape(-1).index_select(0, self._index).view(self.coefficients.shape)
+        return values if self.owner is None or len(values) == 1 else values.index_select(0, self.owner)
+
+    def select_constant(self, values: Tensor) -> Tensor:
+        """The same for values that all samples share, and that broadcast to the layer's shape."""
+        if self.patch and prod(values.shape[-2:]) > 1:
+            return values.expand(self.shape).take(self._flat_index(0))
+        return values
+
+    def dot_constant(self, values: Tensor) -> Tensor:
+        values = self.select_constant(values)
+        if self.patch and values.dim() == 4:
+            return total(self.coefficients * values)
+        return self.coefficients.flatten(1) @ values.expand(self.coefficients.shape[1:]).flatten()
+
+    def dense(self) -> Form:
+        if not self.patch:
+            return self
+        rows = self.coefficients.new_zeros(len(self.coefficients), prod(self.shape))
+        rows = rows.scatter_add(1, self._flat_index(0).flatten(1), self.coefficients.flatten(1))
+        return Form(rows.view(-1, *self.shape), self.shape, self.owner)
+
+    def __add__(self, other: Form) -> Form:
+        if not (self.patch and other.patch and self.patch.stride == other.patch.stride):
+            return Form(self.dense().coefficients + other.dense().coefficients, self.shape, self.owner)
+        pairs = [(self.coefficients, self.patch.padding), (other.coefficients, other.patch.padding)]
+        top, left = (max(padding[axis] for _, padding in pairs) for axis in (0, 1))
+        bottom, right = (max(rows.shape[2 + axis] - padding[axis] for rows, padding in pairs) for axis in (0, 1))
+        first, second = (
+            F.pad(rows, (left - x, right + x - rows.shape[3], top - y, bottom + y - rows.shape[2]))
+            for rows, (y, x) in pairs
+        )
+        return Form(first + second, self.shape, self.owner, self.patch._replace(padding=(top, left)))
+
+    def minimum(self, box: Interval) -> Tensor:
+        """Each row's least value over its sample's box."""
+        return total(self.coefficients * self.minimiser(box))
+
+    def minimiser(self, box: Interval) -> Tensor:
+        return torch.where(self.coefficients > 0, self.select(box.lower), self.select(box.upper))
+
+
+def total(rows: Tensor) -> Tensor:
+    return rows.flatten(1).sum(1)
