@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from certify.errors import InputError, first_line
 
@@ -32,24 +33,24 @@ def usage() -> str:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Returns the exit status: 0 when done, 2 for bad input, 1 for a failure, 130 for Ctrl-C."""
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. Unless it succeeds, exit: with status 2 for bad input, 1 for a failure, 130 for Ctrl-C."""
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:
-        return _fail(" ".join(str(error).splitlines()), 2)
+        _fail(str(error), 2)
     except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+        _fail("interrupted", 130)
     except BrokenPipeError:
         # The reader of a pipe has left, as `head` does. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        sys.exit(141)
     except OSError as error:
-        mendable = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)
-        return _fail(first_line(error), 2 if mendable else 1)
+        mendable = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+        _fail(first_line(error), 2 if isinstance(error, mendable) else 1)
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch(argv: list[str]) -> None:
     command = argv[0] if argv else "--help"
     if command in ("-h", "--help"):
         print(usage())
@@ -58,12 +59,11 @@ def _dispatch(argv: list[str]) -> int:
     elif command in TRAINER_COMMANDS:
         import_module("train.fit").run(argv)
     elif command in OWN_COMMANDS:
-        return import_module(f"train.commands.{command}").main(argv[1:]) or 0
+        import_module(f"train.commands.{command}").main(argv[1:])
     else:
         raise InputError(f"{command!r} is not a command; choose from {', '.join(COMMANDS)}")
-    return 0
 
 
-def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return status
+def _fail(message: str, status: int) -> NoReturn:
+    print("error:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)
