@@ -6,7 +6,7 @@ from torch import Tensor
 from certify.graph.graph import Graph
 from certify.graph.values import Interval
 
-FLOAT32_ERROR = 8 * 2.0**-24  # eight times the unit roundoff
+FLOAT32_ERROR = 16 * 2.0**-24  # sixteen times the unit roundoff
 
 
 def error_scale(graph: Graph, bounds: list[Interval]) -> Tensor:

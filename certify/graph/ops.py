@@ -99,6 +99,7 @@ class Affine(Op):
 
     def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
         size = self.apply(x[0].magnitude, self.weight.abs(), None if self.bias is None else self.bias.abs())
+        size += 1e-30  # float32 loses all of a number much smaller than this
         return self.apply(variances[0], self.weight.square()).addcmul_(size, size)
 
 

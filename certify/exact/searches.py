@@ -1,0 +1,130 @@
+"""Which ε to ask the cascade about next, for one sample, and the record that the answers add up to."""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+from torch import Tensor
+
+from certify.exact.cascade import Finding
+from certify.records import Record, Verdict
+
+PRECISION = 2e-5  # of a least distortion
+
+
+@dataclass
+class Search:
+    """Answers so far for one sample. Robustness at one ε holds at every smaller one, and a witness at every larger."""
+
+    index: int
+    label: int
+    prediction: int
+    timeout: float
+    proved: float | None = None
+    distance: float = inf  # of the nearest witness
+    witness: Finding | None = None
+    first: Finding | None = None
+    last: Finding | None = None
+    asked: float = inf
+    seconds: float = 0.0
+
+    def next_eps(self) -> float | None:
+        raise NotImplementedError
+
+    def limit(self) -> float:
+        return self.timeout
+
+    def note(self, finding: Finding, eps: float, x: Tensor) -> None:
+        self.first, self.last, self.asked = self.first or finding, finding, eps
+        self.seconds += finding.seconds
+        if finding.verdict == "certified":
+            self.proved = eps
+        elif finding.point is not None:
+            self.witness, self.distance = finding, min(eps, float((finding.point - x).abs().max()))
+
+    def _record(self, verdict: Verdict, deciding: Finding, margins: Finding | None) -> Record:
+        assert self.first
+        wrong, witness = self.prediction != self.label, self.witness
+        point, outputs = (witness.point, witness.outputs) if witness and not wrong else (None, None)
+        return Record(
+            index=self.index,
+            label=self.label,
+            prediction=self.prediction,
+            verdict="misclassified" if wrong else verdict,
+            radius=None if wrong else self.proved,
+            radius_upper=0.0 if wrong else self.distance if witness else None,
+            margin_lower=margins.lower if margins else None,
+            margin_upper=margins.upper if margins else None,
+            decided_by="clean" if wrong else None if verdict == "unknown" else deciding.decided_by,
+            reason=deciding.reason if verdict == "unknown" and not wrong else None,
+            unstable_relus=self.first.unstable,
+            seconds=self.seconds,
+            counterexample=None if point is None else point.float().numpy(),
+            counterexample_class=None if outputs is None else int(outputs.argmax()),
+        )
+
+    def record(self) -> Record:
+        raise NotImplementedError
+
+
+@dataclass
+class Descent(Search):
+    """Tries given values of ε from the largest down, until one is certified. The verdict speaks of the largest."""
+
+    values: tuple[float, ...] = ()
+
+    def next_eps(self) -> float | None:
+        if self.first and (self.proved is not None or self.prediction != self.label):
+            return None
+        return max((eps for eps in self.values if eps < min(self.asked, self.distance)), default=None)
+
+    def record(self) -> Record:
+        assert self.first
+        if self.witness:
+            return self._record("falsified", self.witness, self.first)
+        return self._record(self.first.verdict, self.first, self.first)
+
+
+@dataclass
+class Bisection(Search):
+    """Narrows the least distortion down between a proof and a witness, up to `ceiling`, within one time limit."""
+
+    ceiling: float = 1.0
+    doubt: float = inf  # the least ε that was left unknown
+    doubt_above: float = 0.0  # and the largest
+    doubter: Finding | None = None
+
+    def limit(self) -> float:
+        return self.timeout - self.seconds
+
+    def note(self, finding: Finding, eps: float, x: Tensor) -> None:
+        super().note(finding, eps, x)
+        if finding.verdict == "unknown":
+            self.doubt, self.doubt_above, self.doubter = min(self.doubt, eps), max(self.doubt_above, eps), finding
+
+    def next_eps(self) -> float | None:
+        if not self.first:
+            return 0.0
+        if self.prediction != self.label or self.proved is None or self.proved >= self.ceiling or self.limit() <= 0:
+            return None
+        top = min(self.distance, self.doubt)
+        if top == inf:
+            return min(self.ceiling, max(2 * self.proved, 1 / 128))  # upward, since a large ε costs the most
+        if top - self.proved > PRECISION / 2:
+            return (self.proved + top) / 2
+        # The proofs have ended at a doubt. Look for the nearest witness beyond it.
+        floor = max(self.proved, self.doubt_above)
+        if self.distance == inf:
+            return (
+                min(self.ceiling, floor + max(PRECISION / 2, 3 * (floor - self.proved)))
+                if floor < self.ceiling
+                else None
+            )
+        return (floor + self.distance) / 2 if self.distance - floor > PRECISION / 2 else None
+
+    def record(self) -> Record:
+        assert self.last
+        if self.witness:
+            return self._record("falsified", self.witness, None)
+        if self.proved is not None and self.proved >= self.ceiling:
+            return self._record("certified", self.last, None)
+        return self._record("unknown", self.doubter or replace(self.last, reason="timeout"), None)

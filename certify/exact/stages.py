@@ -1,0 +1,133 @@
+"""The cascade's batched stages. Each one raises lower bounds, or finds counterexamples, for the targets still open."""
+
+from math import inf
+from time import monotonic
+
+import torch
+from torch import Tensor, nn
+
+from certify.attack import descend
+from certify.bounds.crown import Crown, chunk_elements
+from certify.bounds.intervals import interval_bounds, interval_minimum
+from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.exact.problem import Problem, Specification
+from certify.graph.lowering import lower, replay
+from certify.graph.ops import ReLU
+from certify.graph.values import Form, Interval
+
+
+class Stages:
+    """Works on problems about one model, which must stay in eval mode.
+
+    With `strict`, only a negative margin is a counterexample: a classifier may keep its label in a tie.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor, *, strict: bool, seed: int) -> None:
+        self.model, self.strict, self.seed = model, strict, seed
+        self.graph = lower(model, example, torch.float64)
+        self.graph32 = self.graph.to(dtype=torch.float32)
+
+    def pose(
+        self, keys: Tensor, x: Tensor, box: Interval, specification: Specification, limit: Tensor, minimise: bool
+    ) -> Problem:
+        """A problem with its interval bounds, and with `x` as the first point tried."""
+        bounds = interval_bounds(self.graph, box)
+        unknown = torch.full_like(specification.constants[..., 0], inf)
+        relus = [(node.op, bounds[node.inputs[0]]) for node in self.graph.nodes if isinstance(node.op, ReLU)]
+        problem = Problem(
+            keys=keys,
+            specification=specification,
+            bounds=bounds,
+            scale=unknown,
+            tolerance=unknown,
+            lower=-unknown,
+            upper=unknown.clone(),
+            point=x.clone(),
+            outputs=torch.zeros_like(bounds[-1].lower),
+            falsified=torch.zeros_like(keys, dtype=torch.bool),
+            unstable=sum((op.undecided(p).flatten(1).sum(1) for op, p in relus), torch.zeros_like(keys)),
+            seconds=torch.zeros_like(limit),
+            limit=limit,
+            minimise=minimise,
+        )
+        self.offer(problem, torch.arange(len(keys), device=keys.device), x)
+        return problem
+
+    def offer(self, problem: Problem, samples: Tensor, points: Tensor) -> None:
+        """Take note of candidate counterexamples. This is the only way to `falsified`."""
+        points = _inside(points, problem.box.take(samples))
+        margins = problem.specification.take(samples).margins(self.graph(points)).nan_to_num(inf, inf, inf)
+        least, before = margins.amin(1), problem.upper.amin(1)
+        problem.upper.scatter_reduce_(0, samples[:, None].expand_as(margins), margins, "amin")
+        best = (least == problem.upper.amin(1)[samples]) & (least < before[samples])
+        unsettled = best & ~problem.falsified[samples]
+        problem.point[samples[unsettled]] = points[unsettled]
+        for row in (best & (least <= 0)).nonzero().flatten().tolist():
+            sample, outputs = samples[row : row + 1], replay(self.model, points[row : row + 1]).double()
+            margin = float(problem.specification.take(sample).margins(outputs).min())
+            if margin < 0 or (margin == 0 and not self.strict):
+                problem.point[sample], problem.outputs[sample], problem.falsified[sample] = points[row], outputs, True
+
+    def _estimate_errors(self, problem: Problem) -> None:
+        rows, constants = problem.specification
+        scale = (rows.abs() * error_scale(self.graph, problem.bounds)[:, None, None]).sum(-1) + constants.abs() * 2**-29
+        problem.scale = scale.amax(-1).nan_to_num(inf, inf)
+        problem.tolerance = FLOAT32_ERROR * problem.scale
+
+    def intervals(self, problem: Problem, deadline: float) -> None:
+        rows, constants = problem.specification
+        lower = interval_minimum(self.graph, problem.bounds, rows.flatten(1, 2)).view_as(constants) + constants
+        problem.lower = torch.maximum(problem.lower, lower.amax(-1).nan_to_num(-inf, -inf, -inf))
+        self._estimate_errors(problem)
+
+    def crown(self, problem: Problem, deadline: float, *, steps: int = 0, tighten: int | None = None) -> None:
+        """Bound the open margins with `steps` of slope tuning, after tightening hidden bounds with `tighten` steps."""
+        crown = Crown(self.graph, problem.bounds, deadline)
+        if tighten is not None:
+            crown.tighten(tighten)
+            self.intervals(problem, deadline)
+        samples, targets = problem.open.nonzero().unbind(1)
+        rows, constants = (part[samples, targets] for part in problem.specification)
+        owner, rows = samples.repeat_interleave(rows.shape[1]), rows.flatten(0, 1)
+        lower = crown.minima(
+            len(self.graph.nodes) - 1,
+            len(rows),
+            lambda part: Form(rows[part], self.graph.nodes[-1].shape, owner[part]),
+            steps,
+            (problem.goal[samples, targets, None] - constants).flatten(),
+        )
+        problem.prove(samples, targets, (lower.view_as(constants) + constants).amax(-1))
+
+    def attack(self, problem: Problem, deadline: float, *, steps: int, restarts: int = 0) -> None:
+        """Descend on each open margin: from the corner where CROWN's bound is met, or else from random corners."""
+        device, shape = problem.keys.device, self.graph.nodes[0].shape
+        # All samples get the same draws, so that no result depends on who else is in the batch.
+        draws = torch.rand(restarts, *shape, generator=torch.Generator().manual_seed(self.seed)).to(device)
+        draws[::2] = draws[::2].round()
+        order = problem.lower.argsort(1)  # the likeliest targets first: once one falls, the others need no attack
+        pairs = problem.open.gather(1, order).T.nonzero().repeat_interleave(max(1, restarts), 0)
+        queue = torch.stack([pairs[:, 1], order[pairs[:, 1], pairs[:, 0]], torch.arange(len(pairs), device=device)], 1)
+        crown, size = Crown(self.graph, problem.bounds), max(1, 2 * chunk_elements(device) // self.graph.neurons)
+        while len(queue) and monotonic() < deadline:
+            (samples, targets, turn), queue = queue[:size].unbind(1), queue[size:]
+            rows, constants = (part[samples, targets].float() for part in problem.specification)
+            box = problem.box.take(samples).to(torch.float32)
+            if restarts:
+                start = torch.lerp(*box, draws[turn % restarts])
+            else:
+                form = Form(rows.sum(1), self.graph.nodes[-1].shape, samples)
+                start = crown.substitute(len(self.graph.nodes) - 1, form)[0].minimiser(problem.box).float()
+
+            def margin(x: Tensor, rows: Tensor = rows, constants: Tensor = constants) -> Tensor:
+                return ((rows * self.graph32(x)[:, None]).sum(-1) + constants).amax(-1)
+
+            self.offer(problem, samples, descend(margin, box, start, steps))
+            queue = queue[problem.open[queue[:, 0], queue[:, 1]]]
+
+
+def _inside(points: Tensor, box: Interval) -> Tensor:
+    """The nearest points of the box, on float32's grid wherever the box holds such a number."""
+    lower, upper = box.to(torch.float32)
+    lower = torch.where(lower < box.lower, lower.nextafter(lower.new_tensor(inf)), lower)
+    upper = torch.where(upper > box.upper, upper.nextafter(upper.new_tensor(-inf)), upper)
+    return points.float().nan_to_num().clamp(lower, upper).double().clamp(*box)

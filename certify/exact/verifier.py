@@ -1,0 +1,184 @@
+"""Deterministic certification of a classifier in an ℓ∞ ball."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import inf
+from numbers import Real
+from time import monotonic
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from certify.certifier import Certifier, check_labels, device_of, pixels
+from certify.errors import InputError
+from certify.exact.cascade import Cascade, Method, Queries
+from certify.exact.pool import Pool, fair_share
+from certify.exact.problem import Specification
+from certify.exact.searches import Bisection, Descent, Search
+from certify.exact.stages import Stages
+from certify.graph.lowering import replay
+from certify.graph.values import Interval
+from certify.records import Record
+
+Objective = Literal["decide", "margin", "radius"]
+Solver = Literal["cbc", "highs"]
+
+_GROUP = 512  # samples that go through their rounds of ε together
+
+
+class Verifier(Certifier):
+    """Proves or refutes that a network keeps its label within ℓ∞ distance `eps` of an image, inside [0, 1].
+
+    `certified` means that the label's logit exceeds every other on that whole set, in real arithmetic, by more than
+    an estimate of float32's rounding error. It assumes that float64 bounds are exact and, for `lp` and `exact`, that
+    the solver is right within its tolerances. `falsified` comes with an input of the set that the model itself, run
+    again, misclassified. Any doubt is `unknown`.
+
+    Args:
+        eps: In pixel units. With several, the verdict speaks of the largest, and `radius` is the largest proved.
+            For the objective `radius` it is where the search ends, 1 by default.
+        method: The last resort: intervals, CROWN with optimised slopes, the triangle LP, or the MILP.
+        objective: `decide` stops at the margin's sign, `margin` finds its least value, and `radius` the least
+            distortion that changes the prediction.
+        target: For the objective `margin`, the one class that the margin is against. The verdict covers all classes.
+        solver: For the LP and the MILP.
+        attack: Whether to look for counterexamples by gradient descent before the solver does.
+        timeout: Seconds for each sample and ε, or for a whole search for a radius.
+        workers: Solver processes; by default one for each core that falls to this process.
+        budget: Seconds for a whole call. Samples that interval bounds do not settle after that are `unknown`.
+        seed: For the attack's random starts.
+    """
+
+    def __init__(
+        self,
+        eps: float | Sequence[float] | None = None,
+        *,
+        method: Method = "exact",
+        objective: Objective = "decide",
+        target: int | None = None,
+        solver: Solver = "cbc",
+        attack: bool = True,
+        timeout: float = 60.0,
+        workers: int | None = None,
+        budget: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        for name, value, kind in (
+            ("method", method, Method),
+            ("objective", objective, Objective),
+            ("solver", solver, Solver),
+        ):
+            if value not in get_args(kind):
+                raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        eps = 1.0 if eps is None and objective == "radius" else eps
+        values: Any = [eps] if isinstance(eps, Real) else eps or []
+        if not values or not all(isinstance(value, Real) and 0 <= float(value) <= 1 for value in values):
+            raise InputError(f"eps must be given, in pixel units from 0 to 1, such as 0.1 or 2/255; got {eps}")
+        if len(values) > 1 and objective != "decide":
+            raise InputError(f"the objective {objective} takes one eps")
+        if target is not None and (objective != "margin" or target < 0):
+            raise InputError("target must be a class number, and goes with the objective margin")
+        for name, amount in (("timeout", timeout), ("workers", workers), ("budget", budget)):
+            if amount is not None and not 0 < amount < inf:
+                raise InputError(f"{name} must be positive and finite, not {amount}")
+        self.eps = tuple(sorted({float(value) for value in values}))
+        self.method: Method = method
+        self.objective, self.target, self.solver, self.attack = objective, target, solver, attack
+        self.timeout, self.workers, self.budget, self.seed = timeout, workers, budget, seed
+        self._pool: Pool | None = None
+
+    def settings(self) -> dict[str, Any]:
+        names = ("method", "objective", "target", "solver", "attack", "timeout", "seed")
+        return {"eps": list(self.eps) if len(self.eps) > 1 else self.eps[0]} | {n: getattr(self, n) for n in names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pool": None}
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def _solvers(self) -> Pool:
+        self._pool = self._pool or Pool(self.workers or fair_share())
+        return self._pool
+
+    def _check(self, model: nn.Module, x: Tensor) -> None:
+        Stages(model, x, strict=True, seed=self.seed)
+
+    def _records(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
+        deadline = monotonic() + (self.budget or inf)
+        stages = Stages(model, pixels(x[:2], device_of(model)), strict=True, seed=self.seed)
+        (classes,) = stages.graph.nodes[-1].shape
+        check_labels(y, classes)
+        if self.target is not None and self.target >= classes:
+            raise InputError(f"target is {self.target}, but the network has {classes} classes")
+        cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline)
+        one_round = len(self.eps) == 1 and self.objective != "radius" and self.target is None
+        size = len(x) if one_round else _GROUP
+        for group in (slice(start, start + size) for start in range(0, len(x), size)):
+            records = self._search(cascade, x[group], y[group], indices[group])
+            if self.target is not None:
+                margins = self._against_target(cascade, x[group], y[group], indices[group])
+                records = (replace(record, **margins[record.index]) for record in records)
+            yield from records
+
+    def _search(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
+        """Each round asks about the next ε of every sample whose search goes on."""
+        searches: dict[int, Search] = {}
+        for key, row in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
+            bisect = self.objective == "radius"
+            searches[key] = (
+                Bisection(*row, self.timeout, ceiling=self.eps[0])
+                if bisect
+                else Descent(*row, self.timeout, values=self.eps)
+            )
+        while searches:
+            asked = {key: (search.next_eps() or 0.0, search.limit()) for key, search in searches.items()}
+            minimise = self.objective == "margin" and self.target is None
+            for finding in cascade.run(_queries(cascade, x, y, asked, None), minimise):
+                search = searches[finding.key]
+                search.note(finding, asked[finding.key][0], pixels(x[finding.key], torch.device("cpu")))
+                if search.next_eps() is None:
+                    yield searches.pop(finding.key).record()
+
+    def _against_target(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> dict[int, Any]:
+        """Each sample's margins against the target alone. A sample of that class has none."""
+        margins: dict[int, Any] = {index: {"margin_lower": None, "margin_upper": None} for index in indices}
+        asked = {key: (self.eps[0], self.timeout) for key, label in enumerate(y.tolist()) if label != self.target}
+        for finding in cascade.run(_queries(cascade, x, y, asked, self.target), minimise=True):
+            margins[indices[finding.key]] = {"margin_lower": finding.lower, "margin_upper": finding.upper}
+        return margins
+
+
+def _predictions(cascade: Cascade, x: Tensor) -> list[int]:
+    """The original model's classes. The graph stands in for it, unless the two best logits are close."""
+    stages, predictions = cascade.stages, []
+    device = device_of(stages.model)
+    for batch in x.split(cascade.batch_size(device)):
+        images = pixels(batch, device)
+        logits = stages.graph32(images)
+        first, second = logits.topk(2).values.unbind(1)
+        close = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1))
+        if close.any():
+            logits[close] = replay(stages.model, images[close]).float()
+        predictions += logits.argmax(1).tolist()
+    return predictions
+
+
+def _queries(
+    cascade: Cascade, x: Tensor, y: Tensor, asked: dict[int, tuple[float, float]], target: int | None
+) -> Iterator[Queries]:
+    """Batches for the samples in `asked`, which gives each one's ε and seconds."""
+    device, (classes,) = device_of(cascade.stages.model), cascade.stages.graph.nodes[-1].shape
+    size = min(cascade.batch_size(device), max(1, 2**22 // classes**2))
+    for keys in torch.tensor(list(asked), dtype=torch.long).split(size) if asked else ():
+        images, labels = pixels(x[keys], device).double(), y[keys].to(device)[:, None]
+        eps, limit = images.new_tensor([asked[key] for key in keys.tolist()]).unbind(1)
+        others = torch.arange(classes - 1, device=device)
+        rivals = others + (others >= labels) if target is None else torch.full_like(labels, target)
+        rows = (F.one_hot(labels, classes) - F.one_hot(rivals, classes)).double()[:, :, None]
+        box = Interval.around(images, eps.view(-1, *[1] * (images.dim() - 1)))
+        yield Queries(keys.to(device), images, box, Specification(rows, torch.zeros_like(rows[..., 0])), limit)
