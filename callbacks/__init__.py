@@ -1,0 +1,6 @@
+"""Lightning callbacks that log, at every validation epoch, what can be proved about the model."""
+
+from callbacks.exact import ExactCertification
+from callbacks.smoothing import SmoothingCertification
+
+__all__ = ["ExactCertification", "SmoothingCertification"]

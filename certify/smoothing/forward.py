@@ -1,0 +1,180 @@
+"""Runs a network on noisy images, as fast as its structure allows."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from certify.certifier import dtype_of
+from certify.errors import InputError, first_line
+from certify.graph.graph import Graph, Node
+from certify.graph.lowering import lower
+from certify.graph.ops import Affine, Conv, Dense, MaxPool, ReLU, Reshape
+from certify.smoothing.noise import Noise
+
+PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+
+# Numbers in a batch's widest layer: a CPU is fastest within its caches, an accelerator when it is kept busy.
+_CPU_BATCH, _ACCELERATOR_BATCH = 2**21, 2**27
+MOST_IMAGES = 500
+
+
+class Forward:
+    """The logits of `model` on each image plus each draw: `forward(forward.centres(x), forward.offsets(noise))`.
+
+    A leading affine layer is applied to images and to noise apart, since W(x + δ) + b = (Wx + b) + Wδ. So noise that
+    is shared passes through it once. A network that does not lower to the graph runs its own forward.
+
+    Attributes:
+        batch_size: Noisy inputs in one pass.
+        images: How many images to poll together: enough to spread the cost of the noise, and few enough that records
+            keep coming.
+    """
+
+    def __init__(
+        self, model: nn.Module, x: Tensor, noise: Noise, batch_size: int | None, precision: str, compile: bool = False
+    ) -> None:
+        self._noise, self._precision, self._dtype = noise, PRECISIONS[precision], dtype_of(model)
+        delta = noise.draw((1, *x.shape[1:]), x.device, torch.Generator(x.device).manual_seed(0))
+        expected, width = _probe(model, noise.add(x, delta).to(self._dtype))
+        self.classes = expected.shape[1]
+
+        self._use_module(model, x)
+        if self._dtype == torch.float32:
+            with suppress(InputError):
+                graph_width = self._use_graph(lower(model, x), x)
+                actual = self._tail(self._inputs(self.centres(x), self.offsets(delta)[None]))
+                if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
+                    width = graph_width
+                else:  # the network is so sensitive to rounding that the order of its sums matters
+                    self._use_module(model, x)
+        if compile:
+            self._tail = torch.compile(self._tail, dynamic=True)
+
+        budget = _CPU_BATCH if x.device.type == "cpu" else _ACCELERATOR_BATCH
+        fitting = budget // max(width, x[0].numel() // 4)  # the noise is read once, so it may outgrow the cache
+        self.batch_size = batch_size or max(8, min(fitting, 2**16))
+        self.images = max(1, min(_CPU_BATCH // (24 * width), MOST_IMAGES))
+
+    def _use_module(self, model: nn.Module, x: Tensor) -> None:
+        self._tail: Callable[[Tensor], Tensor] = model
+        self._head: Graph | None = None
+        self._shape, self._channels_last, self._buffer = tuple(x.shape[1:]), False, x.new_empty(0)
+
+    def _use_graph(self, graph: Graph, x: Tensor) -> int:
+        """Returns the size of the widest layer that each noisy input passes through."""
+        if self._noise.additive:
+            self._head, graph = graph.split_affine()
+            self._linear_head = Graph(
+                tuple(
+                    node._replace(op=replace(node.op, bias=None)) if isinstance(node.op, Affine) else node
+                    for node in self._head.nodes
+                )
+            )
+        self._shape = tuple(graph.nodes[0].shape)
+        self._channels_last = len(self._shape) == 3
+        self._tail = _streamlined(graph)
+        return max(prod(node.shape) for node in graph.nodes)
+
+    def centres(self, x: Tensor) -> Tensor:
+        return self._rows(self._head(x) if self._head else x)
+
+    def offsets(self, noise: Tensor) -> Tensor:
+        return self._rows(self._linear_head(noise) if self._head else noise)
+
+    def __call__(self, centres: Tensor, offsets: Tensor) -> Tensor:
+        """(images, width) and (images, draws, width) give logits of shape (images · draws, classes)."""
+        x = self._inputs(centres, offsets)
+        if self._precision == torch.float32:
+            return self._tail(x)
+        with torch.autocast(x.device.type, self._precision):
+            return self._tail(x)
+
+    def halve_batch(self) -> None:
+        self.batch_size = max(1, self.batch_size // 2)
+        self._buffer = self._buffer.new_empty(0)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return (x.permute(0, 2, 3, 1) if self._channels_last else x).reshape(len(x), -1).contiguous()
+
+    def _inputs(self, centres: Tensor, offsets: Tensor) -> Tensor:
+        size = len(centres) * offsets[0].numel()
+        if len(self._buffer) < size:
+            self._buffer = centres.new_empty(size)
+        x = self._noise.add(centres[:, None], offsets, out=self._buffer[:size].view(len(centres), *offsets.shape[1:]))
+        if self._channels_last:
+            return x.view(-1, *self._shape[1:], self._shape[0]).permute(0, 3, 1, 2)
+        return x.view(-1, *self._shape).to(self._dtype)
+
+
+def _probe(model: nn.Module, x: Tensor) -> tuple[Tensor, int]:
+    """The model's logits, and the size of its widest layer."""
+    widths = [x[0].numel()]
+
+    def measure(module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            widths.append(output.numel() // len(x))
+
+    layers = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    hooks = [layer.register_forward_hook(measure) for layer in layers]
+    try:
+        logits = model(x)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        raise InputError(
+            f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
+        ) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(x) or logits.shape[1] < 2:
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InputError(f"the network must return one row of 2 or more logits for each of {len(x)} images, not {got}")
+    return logits, max(widths)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InPlaceReLU(ReLU):
+    def forward(self, *x: Tensor) -> Tensor:
+        return F.leaky_relu_(x[0], self.slope) if self.slope else x[0].relu_()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _FlattenChannelsLast(Reshape):
+    def forward(self, *x: Tensor) -> Tensor:
+        return x[0].permute(0, 2, 3, 1).reshape(-1, *self.shape)
+
+
+def _streamlined(graph: Graph) -> Graph:
+    """The same function, for channels-last inputs that it may overwrite."""
+    nodes = list(graph.nodes)
+    uses = Counter(source for node in nodes for source in node.inputs)
+    for i in range(1, len(nodes)):
+        (op, inputs), source = nodes[i], nodes[i].inputs[0]
+        before, earlier = nodes[source]
+        if isinstance(op, Conv):
+            nodes[i] = Node(replace(op, weight=op.weight.contiguous(memory_format=torch.channels_last)), inputs)
+        elif uses[source] > 1 or not source:
+            continue
+        elif isinstance(op, MaxPool) and isinstance(before, ReLU):  # they commute, and pooling leaves less to do
+            nodes[source] = Node(op, earlier)
+            nodes[i] = Node(replace(before, in_shape=op.shape, shape=op.shape), inputs)
+        elif isinstance(op, Dense) and type(before) is Reshape and (len(before.in_shape), len(before.shape)) == (3, 1):
+            # Reorder the weight's columns once, and not each batch.
+            weight = op.weight.reshape(-1, *before.in_shape).permute(0, 2, 3, 1).flatten(1)
+            nodes[source] = Node(_FlattenChannelsLast(in_shape=before.in_shape, shape=before.shape), earlier)
+            nodes[i] = Node(replace(op, weight=weight), inputs)
+    for i, (op, inputs) in enumerate(nodes):
+        # A reshaped tensor may be a view of one that is needed later.
+        if (
+            isinstance(op, ReLU)
+            and uses[inputs[0]] == 1
+            and not (inputs[0] and isinstance(nodes[inputs[0]].op, Reshape))
+        ):
+            nodes[i] = Node(_InPlaceReLU(in_shape=op.in_shape, shape=op.shape, slope=op.slope), inputs)
+    return Graph(tuple(nodes))
