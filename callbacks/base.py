@@ -2,6 +2,7 @@
 
 import json
 import math
+import posixpath
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -74,7 +75,9 @@ class Certification(pl.Callback):
         for certifier, metrics in self._jobs:
             with self._isolated():
                 records = _gathered(trainer, certifier(pl_module, x[shard], y[shard], indices[shard]))
-            _write(trainer, certifier.method, records)
+            lines = "".join(json.dumps(record.to_row()) + "\n" for record in records)
+            _write(trainer, f"epoch_{trainer.current_epoch:03d}/{certifier.method}.jsonl", lines)
+            _write(trainer, f"{certifier.method}.json", json.dumps(self._describe(certifier), indent=2) + "\n")
             values |= {name: metric.of(records) for name, metric in metrics.items()}
         values["seconds"] = time.perf_counter() - began
         for name, value in values.items():
@@ -87,6 +90,16 @@ class Certification(pl.Callback):
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._close()
+
+    def _describe(self, certifier: Certifier) -> dict[str, Any]:
+        """What the records speak of, for readers that load no checkpoint."""
+        return {
+            "format": FORMAT,
+            "settings": certifier.settings(),
+            "radii": self._radii,
+            "norm": str(getattr(certifier, "norm", "inf")),
+            "max_radius": getattr(certifier, "max_radius", None),
+        }
 
     def _close(self) -> None:
         for certifier, _ in self._jobs:
@@ -152,10 +165,10 @@ def _gathered(trainer: pl.Trainer, records: list[Record]) -> list[Record]:
     return sorted((record for shard in shards for record in shard), key=lambda record: record.index)
 
 
-def _write(trainer: pl.Trainer, method: str, records: list[Record]) -> None:
+def _write(trainer: pl.Trainer, name: str, text: str) -> None:
     log_dir = trainer.log_dir or trainer.default_root_dir  # a collective, so every rank asks
     if trainer.is_global_zero:
-        files, folder = url_to_fs(f"{log_dir}/certificates/epoch_{trainer.current_epoch:03d}")
-        files.makedirs(folder, exist_ok=True)
-        with files.transaction:  # whole or absent, even after a kill
-            files.write_text(f"{folder}/{method}.jsonl", "".join(json.dumps(r.to_row()) + "\n" for r in records))
+        files, path = url_to_fs(f"{log_dir}/certificates/{name}")  # Lightning allows remote folders
+        files.makedirs(posixpath.dirname(path), exist_ok=True)
+        files.write_text(f"{path}.part", text)
+        files.mv(f"{path}.part", path)  # whole or absent, even after a kill

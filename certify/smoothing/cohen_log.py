@@ -3,7 +3,6 @@
 import csv
 import math
 from collections.abc import Iterable
-from datetime import timedelta
 from decimal import ROUND_DOWN, Decimal
 from pathlib import Path
 
@@ -21,15 +20,15 @@ def write_log(path: str | Path, records: Iterable[Record]) -> None:
         radius = Decimal(str(record.radius or 0)).quantize(Decimal("1e-6"), ROUND_DOWN)
         prediction = ABSTAIN if record.prediction is None else record.prediction
         correct = int(prediction == record.label)
-        rows.append((record.index, record.label, prediction, radius, correct, timedelta(seconds=record.seconds)))
+        rows.append((record.index, record.label, prediction, radius, correct, _clock(record.seconds)))
     Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), encoding="utf-8")
 
 
 def read_log(path: str | Path) -> list[Record]:
     """The log's rows as records. Radii are taken as written, though other tools may have rounded them up."""
     try:
-        reader = csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines(), delimiter="\t", restval="")
-        rows = [(reader.line_num, row) for row in reader if any(str(cell).strip() for cell in row.values())]
+        reader = csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines(), delimiter="\t")
+        rows = [(reader.line_num, row) for row in reader if any(row.values())]
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"cannot read {path} as UTF-8 text: {first_line(error)}") from error
     if not set(COLUMNS[:4]) <= set(reader.fieldnames or ()):
@@ -46,6 +45,8 @@ def read_log(path: str | Path) -> list[Record]:
 
 
 def _record(row: dict[str, str]) -> Record:
+    if None in row.values():
+        raise ValueError(f"it has fewer than {len(row)} columns")
     index, label, prediction = (int(row[name]) for name in COLUMNS[:3])
     radius, abstained = float(row["radius"]), prediction == ABSTAIN
     if not 0 <= radius < math.inf or min(index, label) < 0 or prediction < ABSTAIN:
@@ -59,6 +60,11 @@ def _record(row: dict[str, str]) -> Record:
         decided_by="smoothing",
         seconds=_seconds(row.get("time", "0")),
     )
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds, 6), 60)
+    return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:09.6f}"
 
 
 def _seconds(text: str) -> float:

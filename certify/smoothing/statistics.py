@@ -21,7 +21,7 @@ def upper_bound(hits: ArrayLike, n: int, alpha: float) -> np.ndarray:
 def leads(first: ArrayLike, second: ArrayLike, alpha: float) -> np.ndarray:
     """Whether the two-sided binomial test tells the largest count from the second largest."""
     a, b = np.asarray(first), np.asarray(second)
-    return 2 * special.betainc(a, b + 1, 0.5) <= alpha
+    return (a > b) & (2 * special.betainc(a, b + 1, 0.5) <= alpha)
 
 
 def log_wealth(hits: ArrayLike, n: int, p: ArrayLike) -> np.ndarray:

@@ -1,0 +1,319 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+
+from callbacks import ExactCertification, SmoothingCertification
+from certify import InputError, Record, Smoothing, Verifier
+from certify.exact import pool
+
+pytestmark = pytest.mark.filterwarnings("ignore::pytorch_lightning.utilities.warnings.PossibleUserWarning")
+
+# One pixel decides: the class is 1 above 0.5. Sorted by class, and each image's distance is known.
+LEVELS = torch.tensor([0.0, 0.05, 0.1, 0.45, 0.47, 0.53, 0.55, 0.9, 0.95, 1.0])
+X, Y = LEVELS.view(-1, 1, 1, 1).repeat(1, 1, 2, 2), (LEVELS > 0.5).long()
+EXACT, SMOOTH = "val/exact/certified_acc", "val/smoothing/certified_acc_0.1"
+
+
+class Threshold(pl.LightningModule):
+    def __init__(self, middle=None, lr=0.0):
+        super().__init__()
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(4, 1), middle or nn.ReLU(), nn.Dropout(), nn.Linear(1, 2))
+        self.net[1].weight.data, self.net[1].bias.data = torch.eye(1, 4), torch.ones(1)
+        self.net[4].weight.data, self.net[4].bias.data = torch.tensor([[0.0], [1.0]]), torch.tensor([1.5, 0.0])
+        self.lr, self.steps = lr, 0
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, _):
+        self.steps += 1
+        return nn.functional.cross_entropy(self(batch[0]), batch[1]) * (1 + random.random() + np.random.rand())
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        pass
+
+    def test_step(self, batch, _):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+def loader(x=X, y=Y, **options):
+    return DataLoader(TensorDataset(x, y), batch_size=4, **options)
+
+
+def exact(**options):
+    return ExactCertification(0.1, **options)
+
+
+def smoothing(**options):
+    return SmoothingCertification(0.1, n=300, **options)
+
+
+def trainer(root, *callbacks, **options):
+    defaults = {
+        "max_epochs": 1,
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks),
+    }
+    return pl.Trainer(default_root_dir=root, callbacks=list(callbacks), **defaults | options)
+
+
+def records(root, method, epoch=0):
+    path = Path(root, "certificates", f"epoch_{epoch:03d}", f"{method}.jsonl")
+    return [Record.from_row(json.loads(line)) for line in path.read_text().splitlines()]
+
+
+def assert_true_metrics(metrics):
+    for name in (EXACT, "val/exact/upper_acc", SMOOTH):
+        assert float(metrics[name]) == pytest.approx(0.6)  # six images lie 0.4 or more from the boundary
+    assert metrics["val/exact/unstable_relus"] == 0
+    assert metrics["val/smoothing/predict_acc"] >= 0.6
+    assert float(metrics["val/smoothing/predict_acc"] + metrics["val/smoothing/abstain"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "64-true"])
+def test_fit_and_validate_log_the_true_values_and_keep_records(tmp_path, precision):
+    model = Threshold()
+    run = trainer(tmp_path, exact(), smoothing(), precision=precision, logger=CSVLogger(tmp_path), max_epochs=2)
+    run.fit(model, loader(), loader())
+    assert_true_metrics(run.callback_metrics)
+    assert set(run.progress_bar_metrics) == {EXACT, SMOOTH}
+    for method in ("exact", "smoothing", "predict"):
+        assert [[r.index for r in records(run.log_dir, method, epoch)] for epoch in (0, 1)] == [list(range(10))] * 2
+    about = json.loads(Path(run.log_dir, "certificates", "smoothing.json").read_text())
+    assert (about["norm"], about["settings"]["n"], about["max_radius"]) == ("2", 300, pytest.approx(0.2, abs=1e-3))
+    assert_true_metrics(run.validate(model, loader(), verbose=False)[0])
+    # Under inference mode too, the attack found the counterexamples.
+    assert [r.verdict for r in records(run.log_dir, "exact", 2)[3:7]] == ["falsified"] * 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu(tmp_path):
+    run = trainer(tmp_path, exact(), smoothing(), accelerator="cuda", devices=1, precision="16-mixed")
+    run.fit(Threshold(), loader(), loader())
+    assert_true_metrics(run.callback_metrics)
+
+
+def test_training_is_the_same_with_and_without_callbacks(tmp_path):
+    def weights(*callbacks):
+        model = Threshold(nn.BatchNorm1d(1), lr=0.1)
+        model.net[1].eval()
+        pl.seed_everything(1, verbose=False)
+        trainer(tmp_path, *callbacks, max_epochs=3).fit(model, loader(shuffle=True), loader(shuffle=True))
+        assert [module.training for module in model.net] == [True, False, True, True, True]
+        return model.state_dict(), torch.get_rng_state(), torch.backends.cudnn.allow_tf32 * 1
+
+    torch.testing.assert_close(weights(exact(), smoothing()), weights(), rtol=0, atol=0)
+
+
+def test_monitors_get_this_epochs_value_and_the_sanity_check_is_skipped(tmp_path):
+    class Shifting(Threshold):
+        def on_train_epoch_start(self):
+            self.net[4].bias.data[0] = 1.5 if self.current_epoch == 1 else 9.0
+
+        def on_train_start(self):
+            assert not (tmp_path / "certificates").exists()
+
+    best, stop = ModelCheckpoint(monitor=EXACT, mode="max"), EarlyStopping(SMOOTH, mode="max", patience=1)
+    run = trainer(tmp_path, best, stop, exact(), smoothing(), max_epochs=9)
+    run.fit(Shifting(), loader(), loader())
+    saved = torch.load(best.best_model_path, weights_only=True)
+    assert (saved["epoch"], float(best.best_model_score), stop.stopped_epoch) == (1, pytest.approx(0.6), 2)
+
+    tracked = {s["certlight"]["method"]: s["certlight"] for s in saved["callbacks"].values() if "certlight" in s}
+    assert json.loads(json.dumps(tracked)) == tracked
+    assert tracked["exact"]["radii"] == tracked["smoothing"]["radii"] == [0.1]
+    assert Verifier(**tracked["exact"]["settings"]).settings() == tracked["exact"]["settings"]
+    # The noise that chose a checkpoint must not be the noise that certifies it.
+    again = Smoothing(**tracked["smoothing"]["settings"])(Threshold(), X, Y)
+    assert [r.radius for r in again] != [r.radius for r in records(tmp_path, "smoothing", 1)]
+
+
+@pytest.mark.parametrize(
+    ("watcher", "period", "options", "message"),
+    [
+        (ModelCheckpoint(monitor=SMOOTH), 2, {}, "every_n_epochs=2"),
+        (ModelCheckpoint(monitor=SMOOTH, every_n_epochs=3), 2, {}, "stale"),
+        (ModelCheckpoint(monitor=SMOOTH, every_n_train_steps=1), 1, {}, "stale"),
+        (ModelCheckpoint(monitor=SMOOTH, save_on_train_epoch_end=True), 1, {"check_val_every_n_epoch": 2}, "stale"),
+        (EarlyStopping(SMOOTH), 2, {}, "stale"),
+        (EarlyStopping("val/smoothing/certified_acc_0.2"), 1, {}, f"choose from {SMOOTH}"),
+    ],
+)
+def test_a_monitor_that_would_read_a_stale_value_is_refused(tmp_path, watcher, period, options, message):
+    with pytest.raises(InputError, match=message):
+        trainer(tmp_path, watcher, smoothing(every_n_epochs=period), **options).fit(Threshold(), loader(), loader())
+
+
+@pytest.mark.parametrize(("saves", "validates"), [(2, 1), (1, 2)])
+def test_matching_periods_skip_epochs(tmp_path, saves, validates):
+    watcher = ModelCheckpoint(monitor=SMOOTH, every_n_epochs=saves)
+    run = trainer(tmp_path, watcher, smoothing(every_n_epochs=2), max_epochs=4, check_val_every_n_epoch=validates)
+    run.fit(Threshold(), loader(), loader())
+    assert sorted(path.name for path in (tmp_path / "certificates").glob("epoch*")) == ["epoch_001", "epoch_003"]
+
+
+class NoForward(Threshold):
+    forward = pl.LightningModule.forward
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+@pytest.mark.parametrize(
+    ("model", "callback", "validation", "options", "message"),
+    [
+        (Threshold(nn.GELU()), exact, loader(), {"check_val_every_n_epoch": 5}, r"net\.2.*GELU"),
+        (Threshold(), exact, None, {}, "validation"),
+        (Threshold(), smoothing, loader(), {"limit_val_batches": 0}, "validation"),
+        (Threshold(), smoothing, loader(X[:0], Y[:0]), {}, "empty"),
+        (Threshold(), smoothing, loader(X * 2 - 1), {}, r"\[-1, 1\]"),
+        (Threshold(), smoothing, loader(y=torch.eye(2)[Y]), {}, "one integer class"),
+        (Threshold(), smoothing, loader(y=Y + 1), {}, "2 outputs"),
+        (Threshold(), exact, loader(y=Y + 1), {}, "2 outputs"),
+        (Threshold(), smoothing, DataLoader(X), {}, r"\(images, labels\)"),
+        (NoForward(), smoothing, loader(), {}, "forward"),
+        (NoForward(), exact, loader(), {}, "forward"),
+    ],
+)
+def test_refusals_come_before_the_first_step(tmp_path, model, callback, validation, options, message):
+    with pytest.raises(InputError, match=message):
+        trainer(tmp_path, callback(), **options).fit(model, loader(), validation)
+    assert model.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: SmoothingCertification(0.25, radii=[0.25, 0.5], n=100), "use n = 301 or more"),
+        (lambda: SmoothingCertification(0.25, predict_n=10), "use n = 11 or more"),
+        (lambda: smoothing(samples=0), "samples"),
+        (lambda: smoothing(radii=[-1]), "radii"),
+        (lambda: exact(budget=3600), "budget"),
+        (lambda: ExactCertification(-0.1), "eps|ε"),
+    ],
+)
+def test_bad_settings(build, message):
+    with pytest.raises(InputError, match=message):
+        build()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ({"image": x, "label": y} for x, y in zip(X, Y, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("validation", "allowed"),
+    [
+        (loader(shuffle=True), range(10)),
+        (loader(sampler=SubsetRandomSampler([1, 2, 3, 7, 8, 9])), [1, 2, 3, 7, 8, 9]),
+        (DataLoader(Stream(), batch_size=3), range(10)),
+        ([loader((X * 255).byte()), loader(X * 0)], range(10)),
+    ],
+)
+def test_the_subset_is_random_seeded_and_from_the_validation_split(tmp_path, validation, allowed):
+    def subset(seed):
+        trainer(tmp_path, smoothing(samples=4, seed=seed)).validate(Threshold(), validation, verbose=False)
+        found = records(tmp_path, "smoothing")
+        assert all(r.index in allowed and r.label == Y[r.index] and r.verdict != "misclassified" for r in found)
+        return [r.index for r in found]
+
+    first = subset(0)
+    assert len(set(first)) == 4
+    assert first == subset(0) != subset(1)
+    assert first != list(allowed)[:4]
+
+
+def test_batch_hooks_apply_as_in_validation(tmp_path):
+    class Inverted(pl.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def val_dataloader(self):
+            return loader(1 - X)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return (1 - batch[0], batch[1]) if self.trainer.validating else batch
+
+    run = trainer(tmp_path, exact(), smoothing(sequential=True), num_sanity_val_steps=0)
+    run.fit(Threshold(), Inverted())
+    assert_true_metrics(run.callback_metrics)
+    assert records(tmp_path, "smoothing")[0].draws < 200
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_resumed_run_keeps_its_subset_and_its_earlier_records(tmp_path):
+    last = ModelCheckpoint(tmp_path, "last")
+    trainer(tmp_path, last, smoothing(samples=4)).fit(Threshold(), loader(), loader())
+    resumed = trainer(tmp_path, smoothing(samples=4), max_epochs=2)
+    resumed.fit(Threshold(), loader(), loader(), ckpt_path=last.best_model_path)
+    before, after = ([(r.index, r.radius) for r in records(tmp_path, "smoothing", epoch)] for epoch in (0, 1))
+    assert before == after
+
+
+def test_the_test_split_is_never_certified(tmp_path):
+    assert trainer(tmp_path, exact(), smoothing()).test(Threshold(), loader(), verbose=False) == [{}]
+    assert not (tmp_path / "certificates").exists()
+
+
+def test_what_the_budget_leaves_open_lies_between_the_metrics(tmp_path):
+    metrics = trainer(tmp_path, exact(budget=1e-9)).validate(Threshold(), loader(), verbose=False)[0]
+    unknown = sum(r.verdict == "unknown" for r in records(tmp_path, "exact"))
+    assert unknown >= 4
+    assert metrics["val/exact/upper_acc"] - metrics[EXACT] == pytest.approx(unknown / 10)
+
+
+def test_the_pool_lives_across_epochs_and_ends_on_an_error(tmp_path, monkeypatch):
+    class Failing(Threshold):
+        def on_train_epoch_end(self):
+            alive.append([worker.pid for worker in workers if worker.poll() is None])
+            if self.current_epoch == 1:
+                raise ZeroDivisionError
+
+    alive, workers, spawn = [], [], pool._spawn
+    monkeypatch.setattr(pool, "_spawn", lambda: workers.append(spawn()) or workers[-1])
+    torch.manual_seed(0)
+    model = Failing()
+    model.net = nn.Sequential(nn.Flatten(), nn.Linear(4, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 2))
+    run = trainer(tmp_path, ExactCertification(0.5, attack=False, workers=1), max_epochs=3)
+    with pytest.raises(ZeroDivisionError):
+        run.fit(model, loader(), loader())
+    assert alive[0] == alive[1] != []
+    assert all(worker.poll() is not None for worker in workers)
+
+
+def test_ddp_certifies_each_sample_once_and_agrees_across_ranks(tmp_path):
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, __file__], cwd=tmp_path, env=env, check=True, timeout=300)
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    assert ranks[0] == ranks[1]
+    assert ranks[0][SMOOTH] == pytest.approx(3 / 5)  # padding would count a sample twice
+    assert len(records(tmp_path, "exact")) == 1  # one rank had nothing to do
+    alone = tmp_path / "alone"
+    trainer(alone, smoothing()).validate(Threshold(), loader(X[:5], Y[:5]), verbose=False)
+    assert [(r.index, r.radius) for r in records(tmp_path, "smoothing")] == [
+        (r.index, r.radius) for r in records(alone, "smoothing")
+    ]
+
+
+if __name__ == "__main__":
+    ddp = trainer(Path.cwd(), exact(samples=1), smoothing(), strategy="ddp", devices=2)
+    ddp.fit(Threshold(), loader(), loader(X[:5], Y[:5]))
+    logged = {name: float(value) for name, value in ddp.callback_metrics.items()}
+    Path(f"rank{ddp.global_rank}.json").write_text(json.dumps(logged))
