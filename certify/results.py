@@ -1,0 +1,191 @@
+"""The result folder: one flushed line a sample, and a summary that says what the lines speak of. Imports no torch.
+
+Whenever the writer dies, the folder is valid: the summary is replaced in one step, a counterexample is stored
+before its line, and a torn last line is dropped.
+"""
+
+import io
+import json
+import os
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from certify.errors import InputError, first_line
+from certify.records import FORMAT, Record
+from certify.smoothing.cohen_log import write_log
+from certify.summary import describe, left_open, totals
+
+SUMMARY = "summary.json"
+_ELSEWHERE = "give another --out, or remove the folder"
+
+
+def version_of(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def read_records(path: Path) -> list[Record]:
+    """The records of a `.jsonl` file, ordered by index, without a last line that was cut off."""
+    records = {}
+    lines = path.read_bytes().split(b"\n")
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            newer = row.get("format", FORMAT) > FORMAT
+            record = None if newer else Record.from_row(row)
+        except (ValueError, TypeError, AttributeError) as error:
+            if number == len(lines):
+                break
+            raise InputError(f"{path}, line {number}, is not a record ({first_line(error)}); delete it") from None
+        if record is None:
+            raise InputError(f"{path} has format {row['format']}, but this version reads {FORMAT}; upgrade certlight")
+        records[record.index] = record
+    return [records[index] for index in sorted(records)]
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / SUMMARY
+    try:
+        summary = json.loads(path.read_bytes())
+        if summary["format"] <= FORMAT and {"model", "data", "methods"} <= summary.keys():
+            return summary
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{path} is damaged, or is not a summary of ours; use another folder") from None
+    raise InputError(f"{path} is not in format {FORMAT}, which this version reads; upgrade certlight")
+
+
+def counterexample_path(folder: Path, method: str, index: int) -> Path:
+    return folder / "counterexamples" / f"{method}_{index}.npz"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """After a crash, `path` holds either the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _lines(records: Iterable[Record]) -> bytes:
+    return "".join(json.dumps(record.to_row()) + "\n" for record in records).encode()
+
+
+class ResultFolder:
+    """Holds a folder's lock and writes to it. Entering refuses, untouched, a folder that speaks of anything else.
+
+    Args:
+        model: Describes the model; its `sha256` must be the folder's.
+        data: Describes the chosen samples; its `sha256` must be the folder's, and `samples` is their number.
+        settings: Each method's. They must be the folder's, except that a `timeout` may grow.
+    """
+
+    def __init__(
+        self, path: Path, model: dict[str, Any], data: dict[str, Any], settings: dict[str, dict[str, Any]]
+    ) -> None:
+        self.path, self._settings = path, json.loads(json.dumps(settings))
+        self.summary: dict[str, Any] = {"format": FORMAT, "model": model, "data": data, "methods": {}}
+        self.records: dict[str, dict[int, Record]] = {}
+        self._lock = FileLock(path / ".lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; give --out a folder")
+        self._load()  # before the lock, whose file would be a change to a folder that we refuse
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
+        try:
+            self._load()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _rows(self, method: str) -> Path:
+        return self.path / f"{method}.jsonl"
+
+    def _load(self) -> None:
+        found = read_summary(self.path) if (self.path / SUMMARY).exists() else self.summary
+        for key, what in (("model", "other weights"), ("data", "other data or other samples of it")):
+            if found[key]["sha256"] != self.summary[key]["sha256"]:
+                raise InputError(f"{self.path} holds results for {what} ({found[key]['name']}); {_ELSEWHERE}")
+        self.summary["methods"] = found["methods"]
+        for method, settings in self._settings.items():
+            if method in found["methods"]:
+                self._compare(method, found["methods"][method]["settings"], settings)
+            elif self._rows(method).exists():
+                raise InputError(f"{self._rows(method)} is not listed in a {SUMMARY} beside it; {_ELSEWHERE}")
+            records = read_records(self._rows(method)) if self._rows(method).exists() else []
+            self.records[method] = {record.index: record for record in records}
+
+    def _compare(self, method: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+        for key in sorted(old.keys() | new.keys()):
+            if old.get(key) != new.get(key) and not (key == "timeout" and new[key] > old[key]):
+                raise InputError(
+                    f"{self.path} holds {method} results with {key} = {old.get(key)}, not {new.get(key)}; {_ELSEWHERE}"
+                )
+
+    def begin(self, method: str, facts: dict[str, Any]) -> None:
+        """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
+        settings, old = self._settings[method], self.summary["methods"].get(method)
+        if old:
+            if old["settings"] != settings:  # a longer time-out: what was left open gets another try
+                settled = (r for r in self.records[method].values() if not left_open(r, settings))
+                self.records[method] = {record.index: record for record in settled}
+            self._rewrite(method)  # before the summary, which would claim the longer time-out for the old lines
+        entry = {"settings": settings, **facts}
+        self.summary["methods"][method] = entry | {"statement": describe(method, entry)}
+        self._summarise(method)
+
+    def add(self, method: str, record: Record, image: np.ndarray | None) -> None:
+        """Keep a record. One with a counterexample comes with the `image` that was perturbed."""
+        if record.counterexample is not None and image is not None:
+            path = counterexample_path(self.path, method, record.index)
+            path.parent.mkdir(exist_ok=True)
+            content = io.BytesIO()
+            np.savez(content, image=image, counterexample=record.counterexample)
+            _replace(path, content.getvalue())
+        with self._rows(method).open("ab") as file:
+            file.write(_lines([record]))
+        self.records[method][record.index] = Record.from_row(record.to_row())
+
+    def finish(self, method: str) -> None:
+        """Sort the lines, and put the totals in the summary."""
+        records = self._rewrite(method)
+        # That format has no way to say that only some radii were tested.
+        if method == "smoothing" and not self._settings[method].get("radius"):
+            write_log(self.path / "smoothing.tsv", records)
+        self._summarise(method)
+
+    def _rewrite(self, method: str) -> list[Record]:
+        records = [record for _, record in sorted(self.records[method].items())]
+        _replace(self._rows(method), _lines(records))
+        return records
+
+    def _summarise(self, method: str) -> None:
+        entry, records = self.summary["methods"][method], list(self.records[method].values())
+        entry["complete"] = len(records) == self.summary["data"]["samples"]
+        entry["totals"] = totals(method, entry, records) if entry["complete"] else None
+        packages = ("certlight", "torch", "numpy", "scipy", "mip")
+        self.summary["versions"] = {"python": platform.python_version()} | {name: version_of(name) for name in packages}
+        _replace(self.path / SUMMARY, (json.dumps(self.summary, indent=2) + "\n").encode())

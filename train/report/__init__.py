@@ -1,0 +1,1 @@
+"""Tables, plots and a page from runs, result folders and published logs. Imports no torch."""

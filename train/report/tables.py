@@ -1,0 +1,143 @@
+"""The report's tables. A cell is text, a number or None, and text never becomes a formula or markup."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from certify.summary import SMOOTHED, confidence_interval, norm_of, round_down, stages, totals
+from train.report.sources import Curve, Result, Run, Sources
+
+Cell = str | int | float | None
+SHARES = ("clean", "certified", "upper", "low_95", "high_95")
+RADII = ("radius", "mean_radius")
+
+
+class Table(NamedTuple):
+    """The first `text_columns` hold text, and the rest numbers. `SHARES` are fractions."""
+
+    name: str
+    title: str
+    note: str
+    header: tuple[str, ...]
+    text_columns: int
+    rows: list[tuple[Cell, ...]]
+
+    def shown(self) -> list[list[str]]:
+        return [[_show(*pair) for pair in zip(self.header, row, strict=True)] for row in self.rows]
+
+    def write_csv(self, path: Path) -> None:
+        # The byte-order mark makes spreadsheets read ℓ and users' names as UTF-8.
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file).writerows([self.header, *(map(_inert, row) for row in self.rows)])
+
+    def markdown(self) -> str:
+        rule = ["---" if column < self.text_columns else "---:" for column in range(len(self.header))]
+        rows = [self.header, rule, *(map(escape_markdown, row) for row in self.shown())]
+        return f"## {self.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{self.note}\n"
+
+
+def _show(column: str, cell: Cell) -> str:
+    if not isinstance(cell, float):
+        return "" if cell is None else re.sub(r"[\x00-\x1f\x7f]", " ", str(cell))
+    return f"{cell:.2%}" if column in SHARES else round_down(cell) if column in RADII else f"{cell:.2f}"
+
+
+def _inert(cell: Cell) -> Cell:
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", " ".join(text.splitlines()))
+
+
+def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
+    smoothed, samples = result.method in SMOOTHED, result.samples
+    norm = None if result.method == "predict" else norm_of(result.method, result.entry)
+    start = (result.name, result.method, "smoothed" if smoothed else "network", norm, result.status, samples)
+    if not result.records:
+        yield (*start, *[None] * 7)
+        return
+    counts, missing = totals(result.method, result.entry, result.records), samples - len(result.records)
+    clean, mean = counts["correct"] / samples, None if missing else counts.get("mean_radius")
+    for row in counts["by_radius"]:
+        upper = None if smoothed else (row["certified"] + row["unknown"] + missing) / samples
+        interval = (None, None) if missing else confidence_interval(row["certified"], samples)
+        yield (*start, clean, float(row["radius"]), row["certified"] / samples, upper, *interval, mean)
+    if not counts["by_radius"]:
+        yield (*start, clean, *[None] * 6)
+
+
+def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
+    """Each tracked quantity by epoch, under its method ("" for the logger's) and name."""
+    curves = {("", name.removeprefix("val/")): curve for name, curve in run.logged.items()}
+    for method, epochs in run.certified.items():
+        for epoch, result in epochs.items():
+            for name, value in _tracked(result).items():
+                curves.setdefault((method, name), {})[epoch] = value
+    return curves
+
+
+def _tracked(result: Result) -> dict[str, float]:
+    records = result.records
+    if result.method == "predict":
+        return {"predict_acc": fmean(record.verdict == "correct" for record in records)}
+    if result.method in SMOOTHED:
+        radii = result.entry["radii"]
+        return {f"certified_acc_{radius:g}": fmean(r.certified_at(radius) for r in records) for radius in radii}
+    values = {
+        "certified_acc": fmean(record.verdict == "certified" for record in records),
+        "upper_acc": fmean(record.verdict in ("certified", "unknown") for record in records),
+        "seconds": sum(record.seconds for record in records),
+        "solver_seconds": sum(r.seconds for r in records if r.decided_by in ("lp", "milp") or r.verdict == "unknown"),
+    }
+    unstable = [record.unstable_relus for record in records if record.unstable_relus is not None]
+    return values | ({"unstable_relus": fmean(unstable)} if unstable else {})
+
+
+def make_tables(sources: Sources) -> list[Table]:
+    accuracy = Table(
+        "accuracy",
+        "Certified accuracy",
+        "The network and the smoothed classifier are two classifiers: a certificate holds only for its own. "
+        "Upper adds the unknowns to the certified. The 95% interval is Clopper and Pearson's, over the choice of "
+        "samples. In an incomplete result, a missing sample counts as unknown, and not as clean.",
+        ("name", "method", "classifier", "norm", "status", "samples", "clean", "radius", *SHARES[1:], "mean_radius"),
+        5,
+        [row for result in sources.results for row in _accuracy_rows(result)],
+    )
+    settled = Table(
+        "stages",
+        "Which stage settled how many samples",
+        "Seconds are all the time spent on those samples, in earlier stages too, summed over processes.",
+        ("name", "method", "status", "stage", "samples", "seconds"),
+        4,
+        [
+            (result.name, result.method, result.status, stage, row["samples"], row["seconds"])
+            for result in sources.results
+            if result.method not in SMOOTHED
+            for stage, row in stages(result.records).items()
+        ],
+    )
+    runs = Table(
+        "runs",
+        "Runs",
+        "Clean is the network's accuracy on the whole validation split, at the last epoch.",
+        ("name", "status", "epoch", "clean"),
+        2,
+        [(run.name, run.status, *max(run.logged.get("val/acc", {}).items(), default=(None, None))) for run in sources.runs],
+    )
+    return [table for table in (accuracy, settled, runs) if table.rows]
+
+
+def epoch_table(sources: Sources) -> Table:
+    """The numbers behind the training plots. It is too long to show, so it is only written as CSV."""
+    rows: list[tuple[Cell, ...]] = [
+        (run.name, method or None, metric, epoch, value)
+        for run in sources.runs
+        for (method, metric), curve in epoch_curves(run).items()
+        for epoch, value in curve.items()
+    ]
+    return Table("epochs", "Epochs", "", ("name", "method", "metric", "epoch", "value"), 3, rows)
