@@ -1,0 +1,337 @@
+"""VNN-LIB 1 queries: read, answered and written. A query describes the inputs and outputs that must not occur."""
+
+from __future__ import annotations
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, product
+from math import inf, isfinite, nextafter, prod
+from pathlib import Path
+from time import monotonic
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import sexpdata
+import torch
+from torch import Tensor
+
+from certify.certifier import device_of, evaluating
+from certify.errors import InputError, first_line
+from certify.exact.cascade import Cascade, Queries
+from certify.exact.pool import Pool, fair_share
+from certify.exact.problem import Specification
+from certify.exact.stages import Stages
+from certify.graph.onnx_model import OnnxModel
+from certify.graph.values import Interval
+
+MAX_ALTERNATIVES = 100_000  # when the disjunctions are multiplied out
+
+Variable = tuple[str, int]  # ("X", 3)
+Linear = dict[Variable | None, float]  # the constant is under None
+
+
+class Bound(NamedTuple):
+    """lower ≤ X_index ≤ upper."""
+
+    input: int
+    lower: float
+    upper: float
+
+
+class Term(NamedTuple):
+    """Σ coefficient · Y_index + constant ≤ 0."""
+
+    coefficients: tuple[tuple[int, float], ...]
+    constant: float
+
+
+Conjunction = tuple[Bound | Term, ...]
+_TRUE, _FALSE = Term((), -1.0), Term((), 1.0)
+
+
+class Case(NamedTuple):
+    """Satisfied by an input of the box whose outputs meet all terms of any one target."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    targets: list[tuple[Term, ...]]
+
+
+@dataclass(frozen=True)
+class Query:
+    """Satisfied if any of its cases is."""
+
+    inputs: int
+    outputs: int
+    cases: list[Case]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`reason` goes with `unknown`; `x` and `y` are the flat input and output that go with `sat`."""
+
+    verdict: Literal["sat", "unsat", "unknown", "timeout"]
+    reason: str | None = None
+    x: Sequence[float] = ()
+    y: Sequence[float] = ()
+
+    def __str__(self) -> str:
+        """As in VNN-COMP's result files."""
+        pairs = [
+            f"({name}_{i} {_decimal(v)})"
+            for name, row in zip("XY", (self.x, self.y), strict=True)
+            for i, v in enumerate(row)
+        ]
+        return self.verdict + ("\n(" + "\n ".join(pairs) + ")" if pairs else "")
+
+
+def _decimal(value: float) -> str:
+    """Reads back as the same float64. SMT-LIB has no exponents."""
+    return np.format_float_positional(float(value), trim="0")
+
+
+def _quote(expression: Any) -> str:
+    text = sexpdata.dumps(expression).replace("\\", "")
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _split(expression: Any) -> tuple[str, list[Any]]:
+    """An application's operator and operands."""
+    if isinstance(expression, list) and expression and isinstance(expression[0], sexpdata.Symbol):
+        return str(expression[0]), expression[1:]
+    return "", []
+
+
+def _sum(parts: list[tuple[float, Linear]]) -> Linear:
+    total: Linear = {}
+    for factor, part in parts:
+        for key, value in part.items():
+            total[key] = total.get(key, 0.0) + factor * value
+    return total
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.asserted: list[list[Conjunction]] = []
+
+    def command(self, expression: Any) -> None:
+        name, operands = _split(expression)
+        if name == "declare-fun" and operands[1:2] == [[]]:
+            name, operands = "declare-const", [operands[0], *operands[2:]]
+        if name == "declare-const":
+            match = re.fullmatch(r"([XY])_(0|[1-9][0-9]*) Real", " ".join(map(str, operands)))
+            if not match:
+                raise InputError(f"{_quote(expression)} is not supported; declare X_0, X_1, … and Y_0, Y_1, … as Real")
+            self.variables[str(operands[0])] = (match[1], int(match[2]))
+        elif name == "assert" and len(operands) == 1:
+            self.asserted += self.factors(operands[0])
+        elif name in ("vnnlib-version", "declare-network"):
+            raise InputError("VNN-LIB 2 is not supported; write version 1, with (declare-const X_0 Real)")
+        elif name not in ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"):
+            raise InputError(f"the command {_quote(expression)} is not supported; use declare-const and assert")
+
+    def factors(self, expression: Any) -> list[list[Conjunction]]:
+        """A formula as a conjunction of factors, each of them a list of alternatives."""
+        name, operands = _split(expression)
+        if name == "and":
+            return [factor for operand in operands for factor in self.factors(operand)]
+        if name == "or":
+            return [[alternative for operand in operands for alternative in _multiplied(self.factors(operand))]]
+        if name not in ("<=", "<", ">=", ">", "=") or len(operands) != 2:
+            raise InputError(f"{_quote(expression)} is not supported; use and, or, and <=, <, >=, > or = on two sides")
+        left, right = (self.linear(operand) for operand in operands)
+        signs = (1.0, -1.0) if name == "=" else (1.0,) if name[0] == "<" else (-1.0,)
+        return [[(_atom(_sum([(s, left), (-s, right)]), name in ("<", ">"), expression),)] for s in signs]
+
+    def linear(self, expression: Any) -> Linear:
+        if isinstance(expression, int | float):
+            return {None: float(expression)}
+        if isinstance(expression, sexpdata.Symbol):
+            if str(expression) not in self.variables:
+                raise InputError(f"{_quote(expression)} is neither a number nor declared; add its declare-const")
+            return {self.variables[str(expression)]: 1.0}
+        name, operands = _split(expression)
+        if name in ("+", "-", "*", "/") and operands:
+            parts = [self.linear(operand) for operand in operands]
+            if name == "+":
+                return _sum([(1.0, part) for part in parts])
+            if name == "-":
+                return _sum([(1.0 if i == 0 and len(parts) > 1 else -1.0, part) for i, part in enumerate(parts)])
+            first, *rest = sorted(parts, key=lambda part: part.keys() == {None}) if name == "*" else parts
+            if all(part.keys() == {None} for part in rest):
+                factor = prod(part[None] for part in rest)
+                if name == "*" or factor:
+                    return {key: value * factor if name == "*" else value / factor for key, value in first.items()}
+        raise InputError(f"{_quote(expression)} is not supported; terms must be linear, of +, -, * and /")
+
+    def count(self, letter: str) -> int:
+        numbers = {number for name, number in self.variables.values() if name == letter}
+        if missing := set(range(len(numbers) or 1)) - numbers:
+            raise InputError(f"{letter}_{min(missing)} is not declared; number the variables from 0, without gaps")
+        return len(numbers)
+
+    def query(self) -> Query:
+        inputs, outputs = self.count("X"), self.count("Y")
+        # Most assertions are bounds that all alternatives share: keep them out of the product.
+        (shared,) = _multiplied([factor for factor in self.asserted if len(factor) == 1])
+        whole = _narrowed(np.full(inputs, -inf), np.full(inputs, inf), shared)
+        always = [atom for atom in shared if isinstance(atom, Term)]
+        targets: dict[frozenset[Bound], dict[tuple[Term, ...], None]] = {}
+        for atoms in _multiplied([factor for factor in self.asserted if len(factor) != 1]):
+            terms = tuple(dict.fromkeys(always + [atom for atom in atoms if isinstance(atom, Term)]))
+            targets.setdefault(frozenset(a for a in atoms if isinstance(a, Bound)), {})[terms or (_TRUE,)] = None
+        cases = [Case(*_narrowed(*whole, tuple(bounds)), list(terms)) for bounds, terms in targets.items()]
+        cases = [case for case in cases if (case.lower <= case.upper).all()]
+        for case in cases:
+            for side, values in (("lower", case.lower), ("upper", case.upper)):
+                if len(free := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
+                    raise InputError(f"X_{free[0]} has no {side} bound that float32 holds; bound every input")
+        return Query(inputs, outputs, cases)
+
+
+def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
+    """`form` ≤ 0, or < 0.
+
+    A strict comparison moves to the next float64, so that no tie is `sat`. The sliver that this leaves out lies far
+    inside the tolerance by which a margin must be positive for `unsat`.
+    """
+    if not all(isfinite(value) for value in form.values()):
+        raise InputError(f"{_quote(expression)} holds a number that is not finite")
+    constant = form.get(None, 0.0)
+    variables = {key: value for key, value in form.items() if key and value}
+    if not variables:
+        return _TRUE if constant < 0 or (constant == 0 and not strict) else _FALSE
+    if all(letter == "Y" for letter, _ in variables):
+        coefficients = tuple(sorted((number, value) for (_, number), value in variables.items()))
+        return Term(coefficients, _above(constant) if strict else constant)
+    if len(variables) > 1:
+        raise InputError(f"{_quote(expression)} relates an input to another variable; only boxes are supported")
+    (((_, number), factor),) = variables.items()
+    edge = (_above(constant / abs(factor)) if strict else constant / abs(factor)) + 0.0
+    return Bound(number, -inf, 0.0 - edge) if factor > 0 else Bound(number, edge, inf)
+
+
+def _above(value: float) -> float:
+    return nextafter(value, inf) if value else 1e-300  # a subnormal could be flushed to zero
+
+
+def _multiplied(factors: list[list[Conjunction]]) -> list[Conjunction]:
+    if prod(len(factor) for factor in factors) > MAX_ALTERNATIVES:
+        raise InputError(f"its disjunctions multiply out to more than {MAX_ALTERNATIVES:,} alternatives; split it")
+    return [tuple(chain.from_iterable(choice)) for choice in product(*factors)]
+
+
+def _narrowed(lower: np.ndarray, upper: np.ndarray, atoms: Conjunction) -> tuple[np.ndarray, np.ndarray]:
+    lower, upper = lower.copy(), upper.copy()
+    for i, low, high in (atom for atom in atoms if isinstance(atom, Bound)):
+        lower[i], upper[i] = max(lower[i], low), min(upper[i], high)
+    return lower, upper
+
+
+def parse_query(text: str) -> Query:
+    try:
+        commands = sexpdata.parse(text, nil=None, true=None)
+    except Exception as error:  # sexpdata's errors share no narrower class
+        raise InputError(f"it is not VNN-LIB, or is cut short: {first_line(error)[:80]}") from None
+    reader = _Reader()
+    try:
+        for command in commands:
+            reader.command(command)
+    except (RecursionError, OverflowError) as error:
+        raise InputError(f"it cannot be read: {first_line(error)}") from None
+    return reader.query()
+
+
+def read_query(path: str | Path) -> Query:
+    """Read a VNN-LIB file, plain or gzipped. Its numbers are taken as the nearest float64."""
+    data = Path(path).read_bytes()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        # Only comments can hold anything but ASCII, so their encoding does not matter.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        if "\0" in text:
+            raise InputError("it is not text; give the .vnnlib or .vnnlib.gz file, after the network")
+        return parse_query(text.replace("\r", "\n"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {first_line(error)}") from None
+
+
+def _batches(
+    query: Query, shape: tuple[int, ...], size: int, deadline: float, device: torch.device
+) -> Iterator[Queries]:
+    for start in range(0, len(query.cases), size):
+        if monotonic() > deadline:
+            return
+        cases = query.cases[start : start + size]
+        targets = max(len(case.targets) for case in cases)
+        terms = max(len(target) for case in cases for target in case.targets)
+        # Padding: a target that nothing meets, and a term that is there already.
+        rows, constants = np.zeros((len(cases), targets, terms, query.outputs)), np.ones((len(cases), targets, terms))
+        for i, case in enumerate(cases):
+            for t, target in enumerate(case.targets):
+                for k in range(terms):
+                    coefficients, constants[i, t, k] = target[k % len(target)]
+                    for output, value in coefficients:
+                        rows[i, t, k, output] = value
+        box = Interval(
+            *(torch.tensor(np.stack([case[side] for case in cases]), device=device).view(-1, *shape) for side in (0, 1))
+        )
+        specification = Specification(torch.tensor(rows, device=device), torch.tensor(constants, device=device))
+        keys = torch.arange(start, start + len(cases), device=device)
+        limit = box.lower.new_full((len(cases),), min(deadline - monotonic(), 1e9))
+        yield Queries(keys, (box.lower + box.upper) / 2, box, specification, limit)
+
+
+def answer_query(
+    model: OnnxModel,
+    query: Query,
+    *,
+    deadline: float = inf,
+    solver: str = "cbc",
+    attack: bool = True,
+    workers: int | None = None,
+    seed: int = 0,
+) -> Answer:
+    """Decide a query by the cascade, before `deadline` on the monotonic clock.
+
+    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified`. `sat` comes with an input of a box, and
+    with the outputs that ONNX Runtime gave for it, which meet the query without any tolerance.
+    """
+    sizes = prod(model.input_shape), prod(model.graph.nodes[-1].shape)
+    if sizes != (query.inputs, query.outputs):
+        raise InputError(
+            f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
+            f"and {sizes[1]}; check that the two files belong together"
+        )
+    device, proved, reasons = device_of(model), 0, []
+    with evaluating(model), closing(Pool(workers or fair_share())) as pool:
+        stages = Stages(model, torch.zeros(1, *model.input_shape, device=device), strict=False, seed=seed)
+        cascade = Cascade(stages, lambda: pool, "exact", solver, attack, deadline)
+        batches = _batches(query, model.input_shape, cascade.batch_size(device), deadline, device)
+        for finding in cascade.run(batches):
+            if finding.point is not None and finding.outputs is not None:
+                return Answer("sat", None, finding.point.flatten().tolist(), finding.outputs.tolist())
+            proved += finding.verdict == "certified"
+            reasons += [finding.reason] if finding.reason else []
+    if proved == len(query.cases):
+        return Answer("unsat")
+    return Answer("timeout") if not reasons or "timeout" in reasons else Answer("unknown", reasons[0])
+
+
+def robustness_query(x: Tensor, label: int, eps: float, classes: int) -> str:
+    """The query that is `unsat` exactly if `label` wins everywhere within ℓ∞ distance `eps` of `x`, inside [0, 1]."""
+    lower, upper = (bound.flatten().tolist() for bound in Interval.around(x.double(), eps))
+    lines = [f"; Can another class reach class {label}, within L-infinity distance {eps} of one image?", ""]
+    lines += [f"(declare-const X_{i} Real)" for i in range(len(lower))] + [""]
+    lines += [f"(declare-const Y_{i} Real)" for i in range(classes)] + [""]
+    for i, (low, high) in enumerate(zip(lower, upper, strict=True)):
+        lines += [f"(assert (<= X_{i} {_decimal(high)}))", f"(assert (>= X_{i} {_decimal(low)}))"]
+    lines += ["", "(assert (or", *(f"    (and (>= Y_{t} Y_{label}))" for t in range(classes) if t != label), "))", ""]
+    return "\n".join(lines)
