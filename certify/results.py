@@ -4,12 +4,13 @@ Whenever the writer dies, the folder is valid: the summary is replaced in one st
 before its line, and a torn last line is dropped.
 """
 
-import io
 import json
 import os
 import platform
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +27,7 @@ SUMMARY = "summary.json"
 _ELSEWHERE = "give another --out, or remove the folder"
 
 
+@cache
 def version_of(package: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
@@ -162,12 +164,11 @@ class ResultFolder:
         if record.counterexample is not None and image is not None:
             path = counterexample_path(self.path, method, record.index)
             path.parent.mkdir(exist_ok=True)
-            content = io.BytesIO()
-            np.savez(content, image=image, counterexample=record.counterexample)
-            _replace(path, content.getvalue())
+            np.savez(path, image=image, counterexample=record.counterexample)
+            record = replace(record, counterexample=None)
         with self._rows(method).open("ab") as file:
             file.write(_lines([record]))
-        self.records[method][record.index] = Record.from_row(record.to_row())
+        self.records[method][record.index] = record
 
     def finish(self, method: str) -> None:
         """Sort the lines, and put the totals in the summary."""

@@ -1,7 +1,7 @@
 """Totals over records, and the sentence that says what they speak of. Imports no torch.
 
-An `entry` is a method's part of `summary.json`: its `settings` and, for smoothing, its `norm`, `max_radius` and the
-`radii` to report. A published log has none of these.
+An `entry` is a method's part of `summary.json`: its `settings`, its `norm`, the `radii` to report and, for smoothing,
+its `max_radius`. A published log has none of these.
 """
 
 import math
@@ -13,7 +13,8 @@ from typing import Any
 from certify.records import Record
 
 SMOOTHED = ("smoothing", "predict")
-STAGES = ("clean", "ibp", "crown", "attack", "alpha_crown", "branching", "lp", "milp")
+STAGES = ("clean", "ibp", "crown", "attack", "alpha_crown", "branching", "lp", "milp", "smt")
+LIGHTING = "brightness and contrast"
 GAP = 1e-4  # bounds this close count as one value
 
 
@@ -39,7 +40,22 @@ def _listed(value: float | Sequence[float] | None) -> list[float]:
 def is_curve(method: str, entry: dict[str, Any]) -> bool:
     """Whether the records speak of every radius, and not only of those that were tested."""
     settings = entry.get("settings", {})
-    return not settings.get("radius") if method == "smoothing" else settings.get("objective") == "radius"
+    if method == "smoothing":
+        return not settings.get("radius")
+    return method == "lipschitz" or settings.get("objective") == "radius"
+
+
+def has_stages(method: str) -> bool:
+    return method not in (*SMOOTHED, "lipschitz")
+
+
+def threat_of(method: str, entry: dict[str, Any]) -> str:
+    """The norm's name, or `LIGHTING`."""
+    settings = entry.get("settings", {})
+    if settings.get("brightness") or settings.get("contrast"):
+        return LIGHTING
+    norm = entry.get("norm") or ("inf" if has_stages(method) else "2")
+    return f"ℓ{norm}".replace("inf", "∞")
 
 
 def reported_radii(method: str, entry: dict[str, Any], records: Sequence[Record]) -> list[float]:
@@ -54,6 +70,8 @@ def reported_radii(method: str, entry: dict[str, Any], records: Sequence[Record]
         scale = 10 ** math.floor(math.log10(top / 8))
         step = next(scale * multiple for multiple in (1, 2.5, 5, 10) if top / (scale * multiple) <= 8)
         grid = [round(step * k, 12) for k in range(math.ceil(top / step))]
+    if method == "lipschitz":
+        grid += _listed(settings.get("eps"))
     return sorted({*grid, *(radius for radius in entry.get("radii", []) if radius < top)})
 
 
@@ -73,7 +91,8 @@ def left_open(record: Record, settings: dict[str, Any]) -> bool:
     if settings.get("objective") == "radius":
         return record.radius_upper is not None and record.radius_upper - (record.radius or 0) > GAP
     if settings.get("objective") == "margin" and settings.get("target") != record.label:
-        return record.margin_lower is None or record.margin_upper is None or record.margin_upper - record.margin_lower > GAP
+        lower, upper = record.margin_lower, record.margin_upper
+        return lower is None or upper is None or upper - lower > GAP
     return not all(record.certified_at(eps) or broken_at(record, eps, settings) for eps in _listed(settings.get("eps")))
 
 
@@ -96,9 +115,12 @@ def totals(method: str, entry: dict[str, Any], records: Sequence[Record]) -> dic
             row["falsified"] = sum(broken_at(record, radius, entry.get("settings", {})) for record in records)
             row["unknown"] = result["correct"] - certified - row["falsified"]
         result["by_radius"].append(row)
+    if threat_of(method, entry) == LIGHTING:
+        counts = {verdict: result["verdicts"].get(verdict, 0) for verdict in ("certified", "falsified", "unknown")}
+        result["by_radius"] = [{"radius": None, **counts}]
     if is_curve(method, entry):
         result["mean_radius"] = math.fsum(r.radius or 0 for r in records if r.prediction == r.label) / samples
-    if method not in SMOOTHED:
+    if has_stages(method):
         result["stages"] = stages(records)
     elif all(record.draws is not None for record in records):
         result["draws"] = sum(record.draws or 0 for record in records)
@@ -114,24 +136,26 @@ def stages(records: Sequence[Record]) -> dict[str, dict[str, float]]:
     return {stage: {"samples": len(times), "seconds": math.fsum(times)} for stage, times in groups.items() if times}
 
 
-def norm_of(method: str, entry: dict[str, Any]) -> str:
-    return f"ℓ{entry.get('norm', 2)}" if method in SMOOTHED else "ℓ∞"
-
-
 def describe(method: str, entry: dict[str, Any]) -> str:
     """Which classifier and which threat a method's results speak of."""
-    settings, norm = entry.get("settings", {}), norm_of(method, entry)
+    settings, norm = entry.get("settings", {}), threat_of(method, entry)
     if method not in SMOOTHED:
-        parts = [f"the network itself, {norm}"]
+        parts = ["the network itself", "x′ = clip(c·x + b)" if norm == LIGHTING else norm]
+        for name, symbol in (("brightness", "b"), ("contrast", "c")):
+            if settings.get(name):
+                parts.append("{} {} from {:g} to {:g}".format(name, symbol, *settings[name]))
         if eps := _listed(settings.get("eps")):
-            parts.append(f"ε {'≤' if is_curve(method, entry) else '='} {', '.join(map(round_down, eps))}")
+            relation = "≤" if settings.get("objective") == "radius" else "="
+            parts.append(f"ε {relation} {', '.join(map(round_down, eps))}")
+        if "lipschitz_bound" in entry:
+            parts.append(f"Lipschitz bound of about {entry['lipschitz_bound']:.4g}")
         if settings.get("target") is not None:
             parts.append(f"margins against class {settings['target']}")
         return ", ".join(parts)
     if not settings:
         return f"the smoothed classifier, {norm} assumed; the log does not record σ, n or α"
     parts = ["the smoothed classifier", *([norm] if method == "smoothing" else [])]
-    parts.append(f"{settings['noise']} noise, σ = {settings['sigma']:g}, n = {settings['n']}, α = {settings['alpha']:g}")
+    parts.append("{noise} noise, σ = {sigma:g}, n = {n}, α = {alpha:g}".format(**settings))
     if settings.get("two_sided"):
         parts.append("two-sided")
     if settings.get("radius"):

@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from certify.errors import InputError, first_line
 from train.commands import methods
-from train.commands.parsing import Parser, count, number, numbers
+from train.commands.parsing import Parser, count, number, numbers, span
 
 if TYPE_CHECKING:
     from certify.certifier import Certifier
@@ -40,16 +40,22 @@ def parser() -> Parser:
     add("--samples", type=count, metavar="N", help="a seeded random subset of the test split [all of it]")
     add("--indices", help="positions in the test split: 0:500, 0:10000:20 or 3,17,40:50")
 
-    add = result.add_argument_group("Methods exact, lp, crown and ibp, which speak of the network itself").add_argument
-    add("--eps", nargs="+", help="one or several sizes of the allowed box, in pixels of [0, 1]: 0.1 or 2/255")
+    add = result.add_argument_group("Threat").add_argument
+    add("--eps", nargs="+", help="one or several radii of the allowed ball, in pixels of [0, 1]: 0.1 or 2/255")
+    add("--norm", choices=["inf", "2", "1"], help="of that ball [inf; lipschitz and each noise have their own]")
+    add("--brightness", nargs=2, metavar="B", help="in place of --eps: the range of b in clip(c·x + b), as -0.2 0.2")
+    add("--contrast", nargs=2, metavar="C", help="in place of --eps: the range of c, as 0.8 1.2")
+
+    add = result.add_argument_group("Methods exact, smt, lp, crown and ibp, for the network itself").add_argument
     add("--objective", choices=["decide", "margin", "radius"], help="the verdict, least margin or distortion [decide]")
     add("--target", type=int, metavar="CLASS", help="certify against this class only [all]")
     add("--solver", choices=["cbc", "highs"], help="[cbc]")
+    add("--search", choices=["auto", "milp", "branching"], help="the exact method's last stage [auto]")
     add("--attack", type=bool, help="look for counterexamples by gradient descent first [true]")
     add("--timeout", type=number, metavar="SECONDS", help="for each sample; a longer one retries the unknowns [60]")
     add("--workers", type=count, metavar="N", help="solver processes for each device [its share of the cores]")
 
-    add = result.add_argument_group("Methods smoothing and predict, which speak of the smoothed classifier").add_argument
+    add = result.add_argument_group("Methods smoothing and predict, for the smoothed classifier").add_argument
     add("--sigma", type=number, help="the noise's standard deviation [the training's]")
     add("--noise", choices=["gaussian", "discrete", "laplace", "uniform"], help="[gaussian]")
     add("--n0", type=count, help="draws that choose the class [100]")
@@ -63,7 +69,6 @@ def parser() -> Parser:
     add("--compile", type=bool, help="use torch.compile [false]")
 
     add = result.add_argument_group("Run").add_argument
-    add("--norm", choices=["inf", "2", "1"], help="refuse to run unless the method certifies this norm")
     add("--devices", type=count, metavar="N", help="GPUs, or CPU processes if there is no GPU [1]")
     add("--seed", type=int, help="for --samples, the attack and the noise [0]")
     add("--out", metavar="DIR", help="the result folder [results/MODEL-HASH, from the weights, data and settings]")
@@ -74,6 +79,7 @@ def main(argv: list[str]) -> None:
     args = parser().parse_args(argv)
     given = {key: args[key] for key in sorted(methods.OPTIONS) if args[key] is not None}
     given |= {key: numbers(given[key]) for key in ("eps", "radius") if key in given}
+    given |= {key: span(given[key]) for key in ("brightness", "contrast") if key in given}
     if args.method:
         methods.check_options([args.method], given)
     if not 0 <= (args.seed or 0) < 2**32:
@@ -114,9 +120,9 @@ class Job:
 
         self.inputs = load_inputs(self.args, stack.enter_context(claim_device(team.local_rank, team.local_size)))
         self.certifiers = methods.choose_certifiers(self.args.method, self.given, self.inputs)
-        methods.check_norm(self.args.norm, self.certifiers)
         for certifier in self.certifiers:
             stack.enter_context(certifier).check(self.inputs.network, self.inputs.x)
+        self.inputs.check_classes(self.args.target)
         return self.inputs.fingerprint(self._settings())
 
     def _settings(self) -> dict[str, dict[str, Any]]:
@@ -135,7 +141,9 @@ class Job:
                     self._certify(team, certifier, folder)
             except OSError as error:
                 raise OSError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
-        say(f"{inputs.model['name']} on {inputs.data['samples']} of {inputs.data['size']} samples of {inputs.data['name']}")
+        say(
+            f"{inputs.model['name']} on {inputs.data['samples']} of {inputs.data['size']} samples of {inputs.data['name']}"
+        )
         for method in settings:
             print_results(method, folder.summary["methods"][method], folder.records[method].values())
         if len({method in SMOOTHED for method in settings}) > 1:

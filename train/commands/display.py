@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from certify.records import Record
-from certify.summary import SMOOTHED, norm_of, round_down
+from certify.summary import LIGHTING, SMOOTHED, round_down, threat_of
 
 LOG_EVERY = 10  # seconds between lines of progress, where no terminal shows a bar
 
@@ -78,16 +78,20 @@ def print_results(method: str, entry: dict[str, Any], records: Iterable[Record])
                 (round_down(row["radius"]), share(row["certified"]), "{:.2%} to {:.2%}".format(*row["interval"]))
                 for row in totals["by_radius"]
             ]
-            print_table((f"{norm_of(method, entry)} radius", "certified", "95% interval"), rows)
+            print_table((f"{threat_of(method, entry)} radius", "certified", "95% interval"), rows)
     else:
         counts = ("certified", "falsified", "unknown")
-        print_table(
-            ("ε", "clean", *counts),
-            [
-                (round_down(row["radius"]), share(totals["correct"]), *(share(row[key]) for key in counts))
-                for row in totals["by_radius"]
-            ],
-        )
+        table = [
+            (
+                "as above" if row["radius"] is None else round_down(row["radius"]),
+                share(totals["correct"]),
+                *(share(row[key]) for key in counts),
+            )
+            for row in totals["by_radius"]
+        ]
+        threat = threat_of(method, entry)
+        print_table((threat if threat == LIGHTING else f"{threat} ε", "clean", *counts), table)
+    if "stages" in totals:
         say()
         stages = [(name, str(row["samples"]), f"{row['seconds']:.2f}") for name, row in totals["stages"].items()]
         print_table(("settled by", "samples", "seconds"), stages)

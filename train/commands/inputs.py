@@ -16,7 +16,7 @@ import torch
 from jsonargparse import Namespace
 from torch import Tensor, nn
 
-from certify.certifier import Certifier, pixels
+from certify.certifier import Certifier, at_least_float32, check_labels, device_of, dtype_of, evaluating, pixels
 from certify.errors import InputError
 from certify.exact.pool import fair_share
 from certify.records import Record
@@ -58,13 +58,24 @@ class Inputs:
         if self.x is not self.images:
             self._order = self.network.fit_images(self._order)  # type: ignore[operator]
 
+    def check_classes(self, target: int | None) -> None:
+        """The certifiers check this too, but only once the result folder exists."""
+        network = at_least_float32(self.network)
+        with evaluating(network):
+            classes = network(pixels(self.x[:1], device_of(network)).to(dtype_of(network))).numel()
+        check_labels(self.y, classes)
+        if target is not None and target >= classes:
+            raise InputError(f"--target is {target}, but the network has {classes} classes, counted from 0")
+
     def stream(self, certifier: Certifier, indices: list[int]) -> Iterator[Record]:
         """Records for some of the samples, with counterexamples in the data set's layout."""
         rows = [self._rows[index] for index in indices] if indices != self.indices else slice(None)
         back = self._order.flatten().argsort().numpy()
         for record in certifier.stream(self.network, self.x[rows], self.y[rows], indices):
             if record.counterexample is not None:
-                record = replace(record, counterexample=record.counterexample.ravel()[back].reshape(self.images[0].shape))
+                record = replace(
+                    record, counterexample=record.counterexample.ravel()[back].reshape(self.images[0].shape)
+                )
             yield record
 
     def fingerprint(self, settings: dict[str, dict[str, Any]]) -> dict[str, str]:

@@ -19,30 +19,39 @@ class Method:
 
     Attributes:
         certifier: The class's name in `certify`.
-        options: The options that it takes. The first has no default.
-        inherits: What it takes over from a run that tracked another method with the same first option.
-        named: Whether the class serves several methods, and must be told which.
+        options: The options that it takes.
+        needs: It cannot run without one of these.
+        inherits: What it takes over from a run that tracked another method with the same `needs`.
     """
 
     certifier: str
     options: tuple[str, ...]
-    inherits: tuple[str, ...]
-    named: bool = False
+    needs: tuple[str, ...] = ()
+    inherits: tuple[str, ...] = ()
 
 
-_BOUNDS = ("eps", "objective", "target", "attack", "solver", "timeout", "workers", "seed")
+_SIZES = ("eps", "brightness", "contrast")
+_THREAT = (*_SIZES, "norm")
+_BOUNDS = (*_THREAT, "objective", "target", "attack", "solver", "search", "timeout", "workers", "seed")
 _VOTES = ("sigma", "noise", "n", "alpha", "shared_noise", "batch_size", "precision", "compile", "seed")
-METHODS = {name: Method("Verifier", _BOUNDS, ("eps",), named=True) for name in ("exact", "lp", "crown", "ibp")} | {
-    "smoothing": Method("Smoothing", (*_VOTES, "n0", "radius", "two_sided"), ("sigma", "noise")),
-    "predict": Method("Predict", _VOTES, ("sigma", "noise", "n", "alpha")),
+METHODS = {name: Method("Verifier", _BOUNDS, _SIZES, _THREAT) for name in ("exact", "smt", "lp", "crown", "ibp")} | {
+    "lipschitz": Method("Lipschitz", ("eps",)),
+    "smoothing": Method("Smoothing", (*_VOTES, "n0", "radius", "two_sided"), ("sigma",), ("sigma", "noise")),
+    "predict": Method("Predict", _VOTES, ("sigma",), ("sigma", "noise", "n", "alpha")),
 }
 OPTIONS = {option for method in METHODS.values() for option in method.options}
+_IMPLIES = dict.fromkeys((*_SIZES, "objective"), "exact") | {"sigma": "smoothing"}
+
+
+def _taken(option: str, names: list[str]) -> bool:
+    return any(option in METHODS[name].options for name in names)
 
 
 def check_options(names: list[str], given: dict[str, Any]) -> None:
     """Refuse an option that would have no effect."""
     for option in given:
-        if not any(option in METHODS[name].options for name in names):
+        # Whatever the method, the norm is checked, and the seed chooses the samples.
+        if option not in ("norm", "seed") and not _taken(option, names):
             takers = ", ".join(name for name, method in METHODS.items() if option in method.options)
             raise InputError(f"--{option} does not apply to {' or '.join(names)}; it is for --method {takers}")
 
@@ -52,54 +61,66 @@ def choose_certifiers(name: str | None, given: dict[str, Any], inputs: Inputs) -
     names = [name] if name else list(dict.fromkeys(entry["method"] for entry in inputs.tracked))
     if unknown := set(names) - METHODS.keys():
         raise InputError(f"the run tracked {', '.join(sorted(unknown))}, which this version lacks; give --method")
-    if not name:
-        needs = {METHODS[name].options[0] for name in names}
-        if "eps" not in needs and ("eps" in given or given.get("objective") == "radius"):
-            names.append("exact")
-        if "sigma" not in needs and "sigma" in given:
-            names.append("smoothing")
+    for option, implied in _IMPLIES.items():
+        if not name and option in given and not _taken(option, names):
+            names.append(implied)
     if not names:
         raise InputError("the model does not say what to certify; give --eps 0.1 (exact) or --sigma 0.25 (smoothing)")
     check_options(names, given)
-    return [_build(name, given, inputs) for name in sorted(names, key=list(METHODS).index)]
+    certifiers = [_build(name, given, inputs) for name in METHODS if name in names]
+    for certifier in certifiers:
+        if given.get("norm", own := norm_of(certifier)) != own:
+            raise InputError(
+                f"--norm {given['norm']} does not fit {certifier.method}, which certifies norm {own} here; give a "
+                "--method: exact for inf or 1; crown or ibp for any; lipschitz or smoothing for 2; or smoothing with "
+                "--noise laplace or uniform for 1"
+            )
+    return certifiers
+
+
+def _inherited(name: str, inputs: Inputs) -> dict[str, Any]:
+    """What the run says about a method: its training noise, then kindred methods' settings, then the method's own."""
+    method, settings = METHODS[name], {}
+    if "sigma" in method.needs and inputs.sigma:
+        settings = {"sigma": inputs.sigma, "noise": inputs.noise}
+    for entry in sorted(inputs.tracked, key=lambda entry: entry["method"] == name):
+        if entry["method"] in METHODS and METHODS[entry["method"]].needs == method.needs:
+            keys = method.options if entry["method"] == name else method.inherits
+            settings |= {key: value for key, value in entry["settings"].items() if key in keys}
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
-    method = METHODS[name]
-    needed = method.options[0]
-    settings: dict[str, Any] = {}
-    if needed == "sigma" and inputs.sigma:
-        settings |= {"sigma": inputs.sigma, "noise": inputs.noise or "gaussian"}
-    for entry in sorted(inputs.tracked, key=lambda entry: entry["method"] == name):
-        if needed in entry["settings"]:
-            keys = method.options if entry["method"] == name else method.inherits
-            settings |= {key: value for key, value in entry["settings"].items() if key in keys}
-    if given.get("objective") == "radius":
-        settings["eps"] = None  # here ε is the search's ceiling, which the run's ε was not meant as
-    if given.get("two_sided"):
-        settings.pop("radius", None)
-    settings |= {key: value for key, value in given.items() if key in method.options}
-    if needed not in settings:
-        raise InputError(f"--method {name} needs --{needed}, which the model does not record; give it")
-    return getattr(certify, method.certifier)(**settings, **({"method": name} if method.named else {}))
+    method, settings = METHODS[name], _inherited(name, inputs)
+    given = {key: value for key, value in given.items() if key in method.options}
+    searching = given.get("objective") == "radius"  # ε is then a ceiling, which the run's ε was not meant as
+    stale = {"radius"} if given.get("two_sided") else set()
+    if given.keys() & {"brightness", "contrast"} or given.get("norm") not in (None, settings.get("norm", "inf")):
+        stale.update(_THREAT)
+    elif searching or "eps" in given:
+        stale.update(_SIZES)
+    settings = {key: value for key, value in settings.items() if key not in stale} | given
+    if method.needs and not searching and not settings.keys() & set(method.needs):
+        raise InputError(f"--method {name} needs --{method.needs[0]}, which the model does not record for it; give it")
+    if method.certifier == "Verifier":
+        settings["method"] = name
+    return getattr(certify, method.certifier)(**settings)
 
 
-def check_norm(norm: str | None, certifiers: list[Certifier]) -> None:
-    for certifier in certifiers:
-        own = str(getattr(certifier, "norm", "inf"))
-        if norm not in (None, own):
-            raise InputError(
-                f"--norm {norm} does not fit {certifier.method}, which certifies norm {own} here; norm inf is for "
-                "--method exact, lp, crown or ibp, 2 for smoothing, and 1 for smoothing with --noise laplace or uniform"
-            )
+def norm_of(certifier: Certifier) -> str:
+    return str(getattr(certifier, "norm", "inf"))
 
 
 def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
     """What the summary says of a method, beside its settings."""
-    facts: dict[str, Any] = {"norm": str(getattr(certifier, "norm", "inf"))}
-    if hasattr(certifier, "max_radius"):
-        tracked = (entry.get("radii") or [] for entry in inputs.tracked if entry["method"] == certifier.method)
-        facts |= {"max_radius": certifier.max_radius, "radii": sorted({r for radii in tracked for r in radii})}
+    tracked = (entry.get("radii") or [] for entry in inputs.tracked if entry["method"] == certifier.method)
+    facts = {
+        "norm": norm_of(certifier),
+        "max_radius": getattr(certifier, "max_radius", None),
+        "radii": sorted({radius for radii in tracked for radius in radii}),
+    }
+    if hasattr(certifier, "constant"):
+        facts["lipschitz_bound"] = certifier.constant(inputs.network, inputs.x)
     return facts
 
 

@@ -1,5 +1,6 @@
 """Command-line values as people type them, and a parser whose errors are one line. Imports no torch."""
 
+import re
 from argparse import ArgumentTypeError
 from fractions import Fraction
 from typing import Any, NoReturn
@@ -14,21 +15,33 @@ class Parser(ArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -2/255 for an option
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(f"{' '.join(message.split())} (see `{self.prog} --help`)") from ex
 
 
-def number(text: str | float) -> float:
-    """A finite number, not negative: `0.1`, `1e-4` or `2/255`."""
+def _signed(text: str | float) -> float:
     try:
         top, slash, bottom = str(text).partition("/")
-        value = float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1))
+        return float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1))
     except (ValueError, ArithmeticError):
         raise ArgumentTypeError(f"{text!r} is not a number; write it like 0.1, 1e-4 or 2/255") from None
-    if value < 0:
+
+
+def number(text: str | float) -> float:
+    """A finite number, not negative: `0.1`, `1e-4` or `2/255`."""
+    if (value := _signed(text)) < 0:
         raise ArgumentTypeError(f"{text} is negative; give a number from 0 up")
     return value
+
+
+def span(words: list[str]) -> tuple[float, ...]:
+    """The ends of a range, of either sign."""
+    try:
+        return tuple(map(_signed, words))
+    except ArgumentTypeError as error:
+        raise InputError(str(error)) from None
 
 
 def count(text: str | int) -> int:

@@ -16,7 +16,18 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from certify.errors import InputError, first_line
 from certify.results import counterexample_path
-from certify.summary import SMOOTHED, STAGES, broken_at, describe, is_curve, norm_of, reported_radii, stages
+from certify.summary import (
+    LIGHTING,
+    SMOOTHED,
+    STAGES,
+    broken_at,
+    describe,
+    has_stages,
+    is_curve,
+    reported_radii,
+    round_down,
+    stages,
+)
 from train.report.sources import Curve, Result, Run, Sources
 from train.report.tables import epoch_curves
 
@@ -45,14 +56,20 @@ class Plot(NamedTuple):
 
 def make_plots(sources: Sources) -> list[Plot]:
     results = [result for result in sources.results if result.records]
-    exact = [result for result in results if result.method not in SMOOTHED]
-    smoothed = [result for result in results if result.method == "smoothing"]
+    network = [result for result in results if result.method not in SMOOTHED]
+    cascades = [result for result in results if has_stages(result.method)]
     # A name in a script that the font lacks shows as boxes in a plot; the page has it as text.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        plots = [*_training(sources.runs), *_costs(sources.runs), *_by_eps(exact), *_by_radius(smoothed)]
-        plots += _stages(exact)
-        for number, result in enumerate((result for result in exact if result.folder), 1):
+        plots = [
+            *_training(sources.runs),
+            *_costs(sources.runs),
+            *_against("eps", "ε", "the network itself", [r for r in network if r.threat != LIGHTING]),
+            *_against("radius", "radius", "the smoothed classifier", [r for r in results if r.method == "smoothing"]),
+            *_lighting([result for result in network if result.threat == LIGHTING]),
+            *_stages(cascades),
+        ]
+        for number, result in enumerate((result for result in cascades if result.folder), 1):
             plots += _counterexamples(result, number)
     return plots
 
@@ -109,23 +126,35 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
     caption = [*_run_caption(runs, True), "Clean accuracy is the network's, on the whole validation split."]
     smoothing = any(method in SMOOTHED for run in runs for method in run.certified)
     figure, (panels,) = _figure(caption, 3.6, columns=1 + smoothing)
+    # With one run, colours tell the quantities apart. With several they tell the runs apart, and dashes the rest.
     for number, run in enumerate(runs):
-        curves, dashes, color = epoch_curves(run), cycle(("-", "--", "-.")), f"C{number % 10}"
-        who = f"{run.label}: " if len(runs) > 1 else ""
+        curves, who = epoch_curves(run), f"{run.label}: " if len(runs) > 1 else ""
+        latest = {result.method: result for result in run.latest}
+        styles = [
+            cycle({"color": f"C{number % 10}", "linestyle": dashes} for dashes in ("-", "--", "-."))
+            if who
+            else cycle({"color": f"C{k}"} for k in range(10))
+            for _ in panels
+        ]
+        dotted = {"color": f"C{number % 10}" if who else "0.35", "linestyle": ":"}
         for (method, name), curve in curves.items():
-            if name == "acc":
-                _line(panels[0], curve, f"{who}clean", color=color, linestyle=":")
-            elif name == "certified_acc":
-                _line(panels[0], curve, f"{who}certified ({method})", color=color)
-                upper = list(curves[method, "upper_acc"].values())
-                band = None if number else _label("unknown, up to the upper bound")
-                panels[0].fill_between(list(curve), list(curve.values()), upper, color=color, alpha=0.2, lw=0, label=band)
-            elif name == "predict_acc":
-                _line(panels[1], curve, f"{who}correct by PREDICT", color=color, linestyle=":")
-            elif method == "smoothing":
-                radius = f"{norm_of(method, run.certified[method][max(curve)].entry)} radius {name.rpartition('_')[2]}"
-                _line(panels[1], curve, f"{who}certified at {radius}", color=color, linestyle=next(dashes))
-    for panel, title in zip(panels, ("The network itself, ℓ∞", "The smoothed classifier"), strict=False):
+            side = int(method in SMOOTHED)
+            if name in ("acc", "predict_acc"):
+                _line(panels[side], curve, who + ("correct by PREDICT" if method else "clean"), **dotted)
+            elif name.startswith("certified_acc"):
+                result, style = latest[method], next(styles[side])
+                size = name.removeprefix("certified_acc").lstrip("_") or result.entry["settings"].get("eps")
+                threat = result.threat if result.threat == LIGHTING else f"{result.threat} {round_down(float(size))}"
+                _line(panels[side], curve, f"{who}certified at {threat} ({method})", **style)
+                if upper := curves.get((method, "upper_acc")):
+                    band = {
+                        "color": style["color"],
+                        "label": None if number else _label("unknown, up to the upper bound"),
+                    }
+                    panels[0].fill_between(
+                        list(curve), list(curve.values()), list(upper.values()), alpha=0.2, lw=0, **band
+                    )
+    for panel, title in zip(panels, ("The network itself", "The smoothed classifier"), strict=False):
         _shares(panel, title, "epoch")
     yield _done("training", "Certified accuracy over epochs", caption, figure)
 
@@ -164,8 +193,8 @@ def _accuracy(axes: Axes, result: Result, color: str) -> None:
     if curve:
         axes.step(radii, certified, where="pre", color=color, label=label)  # between grid points, the lower value
     else:
-        axes.plot(radii, certified, "o", color=color, label=label, markersize=5, alpha=0.85, clip_on=False)
-    if result.method not in SMOOTHED:
+        axes.plot(radii, certified, "o:", color=color, label=label, markersize=5, lw=1, alpha=0.85, clip_on=False)
+    if has_stages(result.method):
         wrong = sum(record.verdict == "misclassified" for record in records)
         upper = [1 - (wrong + sum(broken_at(r, eps, settings) for r in records)) / result.samples for eps in radii]
         if curve:
@@ -174,48 +203,59 @@ def _accuracy(axes: Axes, result: Result, color: str) -> None:
             axes.vlines(radii, certified, upper, color=color, alpha=0.25, lw=5)
 
 
-def _by_eps(results: list[Result]) -> Iterator[Plot]:
-    if results:
-        caption = [*(result.caption for result in results), "Shading reaches up to the upper bound."]
-        figure, ((axes,),) = _figure(caption, 3.6)
-        for number, result in enumerate(results):
-            _accuracy(axes, result, f"C{number % 10}")
-        axes.set_xlim(0, 1.03 * axes.get_xlim()[1])
-        _shares(axes, "Certified accuracy of the network itself", "ℓ∞ radius ε")
-        yield _done("eps", "Certified accuracy against ε", caption, figure)
+def _against(name: str, size: str, classifier: str, results: list[Result]) -> Iterator[Plot]:
+    """A panel for each norm, since their radii do not compare."""
+    if not results:
+        return
+    caption, norms = [result.caption for result in results], sorted({result.threat for result in results})
+    if any(has_stages(result.method) for result in results):
+        caption.append("Shading reaches up to the upper bound. Dotted lines only join the points that were tested.")
+    figure, (panels,) = _figure(caption, 3.6, columns=len(norms))
+    for number, result in enumerate(results):
+        _accuracy(panels[norms.index(result.threat)], result, f"C{number % 10}")
+    for panel, norm in zip(panels, norms, strict=True):
+        panel.set_xlim(0, 1.03 * panel.get_xlim()[1])
+        _shares(panel, f"Certified accuracy of {classifier}", f"{norm} {size}")
+    yield _done(name, f"Certified accuracy against {size}", caption, figure)
 
 
-def _by_radius(results: list[Result]) -> Iterator[Plot]:
+def _bars(results: list[Result], colors: dict[str, str], panels: dict[str, list[dict[str, float]]]) -> Figure:
+    """A stacked bar for each result. `panels` has, under each axis's name, each result's amounts by kind."""
+    figure, (row,) = _figure([result.caption for result in results], 1.3 + 0.35 * len(results), columns=len(panels))
+    for axes, (quantity, amounts) in zip(row, panels.items(), strict=True):
+        left = np.zeros(len(results))
+        for kind in (kind for kind in colors if any(kind in each for each in amounts)):
+            widths = np.array([each.get(kind, 0) for each in amounts])
+            axes.barh(range(len(results)), widths, 0.7, left, color=colors[kind], label=kind)
+            left = left + widths
+        axes.set(xlabel=quantity, yticks=[], ylim=(len(results) - 0.5, -0.5))
+    row[0].set_yticks(range(len(results)), [textwrap.fill(_label(result.label), 40) for result in results])
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(colors))
+    return figure
+
+
+def _lighting(results: list[Result]) -> Iterator[Plot]:
     if results:
-        caption = [result.caption for result in results]
-        norms = sorted({norm_of(result.method, result.entry) for result in results})
-        figure, (panels,) = _figure(caption, 3.6, columns=len(norms))
-        for number, result in enumerate(results):
-            _accuracy(panels[norms.index(norm_of(result.method, result.entry))], result, f"C{number % 10}")
-        for panel, norm in zip(panels, norms, strict=True):
-            panel.set_xlim(left=0)
-            _shares(panel, "Certified accuracy of the smoothed classifier", f"{norm} radius")
-        yield _done("radius", "Certified accuracy against radius", caption, figure)
+        colors = {"certified": "C2", "unknown": "0.8", "falsified": "C3", "misclassified": "0.35"}
+        shares = [
+            {kind: 100 * sum(record.verdict == kind for record in result.records) / result.samples for kind in colors}
+            for result in results
+        ]
+        figure = _bars(results, colors, {"% of the samples": shares})
+        yield _done("lighting", f"Verdicts under a change of {LIGHTING}", [r.caption for r in results], figure)
 
 
 def _stages(results: list[Result]) -> Iterator[Plot]:
-    if not results:
-        return
-    caption, counts = [result.caption for result in results], [stages(result.records) for result in results]
-    figure, (panels,) = _figure(caption, 1.3 + 0.35 * len(results), columns=2)
-    names = list(dict.fromkeys([*STAGES, *(stage for each in counts for stage in each)]))
-    for panel, key in zip(panels, ("samples", "seconds"), strict=True):
-        left = np.zeros(len(results))
-        for number, stage in enumerate(names):
-            if any(stage in each for each in counts):
-                widths = np.array([each.get(stage, {}).get(key, 0) for each in counts])
-                color = "0.8" if stage == "unsettled" else f"C{number % 10}"
-                panel.barh(range(len(results)), widths, 0.7, left, color=color, label=stage)
-                left = left + widths
-        panel.set(xlabel=key, yticks=[], ylim=(len(results) - 0.5, -0.5))
-    panels[0].set_yticks(range(len(results)), [textwrap.fill(_label(result.label), 40) for result in results])
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(names))
-    yield _done("stages", "Which stage settled how many samples, and in what time", caption, figure)
+    if results:
+        counts = [stages(result.records) for result in results]
+        names = dict.fromkeys([*STAGES, *(stage for each in counts for stage in each)])
+        palette = cycle(f"C{k}" for k in range(10) if k != 7)  # grey is for the unsettled
+        colors = dict(zip(names, palette, strict=False)) | {"unsettled": "0.8"}
+        panels = {
+            key: [{stage: row[key] for stage, row in each.items()} for each in counts] for key in ("samples", "seconds")
+        }
+        title = "Which stage settled how many samples, and in what time"
+        yield _done("stages", title, [result.caption for result in results], _bars(results, colors, panels))
 
 
 def _counterexamples(result: Result, number: int) -> Iterator[Plot]:
@@ -238,10 +278,11 @@ def _counterexamples(result: Result, number: int) -> Iterator[Plot]:
     for panel in panels.flat:
         panel.axis("off")
     for column, (record, image, found) in zip(panels.T, examples, strict=False):
-        size = float(np.abs(found - image).max())
+        change, norm = (found - image).astype(float), "ℓ∞" if result.threat == LIGHTING else result.threat
+        size = np.linalg.norm(change.ravel(), float(norm[1:].replace("∞", "inf")))
         pictures = (
             (image, f"sample {record.index}\nlabel {result.class_name(record.label)[:16]}"),
-            (0.5 + (found - image) / (2 * size), f"ℓ∞ {size:.4g}"),
+            (0.5 + change / (2 * np.abs(change).max()), f"{norm} {size:.4g}"),
             (found, f"taken for {result.class_name(record.counterexample_class)[:16]}"),
         )
         for panel, (picture, title) in zip(column, pictures, strict=True):

@@ -14,7 +14,7 @@ from certify.errors import InputError, first_line
 from certify.records import Record
 from certify.results import SUMMARY, read_records, read_summary
 from certify.smoothing.cohen_log import read_log
-from certify.summary import describe
+from certify.summary import describe, threat_of
 
 Curve = dict[int, float]  # by epoch
 
@@ -45,6 +45,10 @@ class Result:
     @property
     def label(self) -> str:
         return f"{self.name}, {self.method}" + ("" if self.status == "complete" else f" ({self.status})")
+
+    @property
+    def threat(self) -> str:
+        return threat_of(self.method, self.entry)
 
     @property
     def caption(self) -> str:

@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from certify.summary import SMOOTHED, confidence_interval, norm_of, round_down, stages, totals
+from certify.summary import SMOOTHED, confidence_interval, has_stages, round_down, stages, totals
 from train.report.sources import Curve, Result, Run, Sources
 
 Cell = str | int | float | None
-SHARES = ("clean", "certified", "upper", "low_95", "high_95")
+SHARES = ("clean", "certified", "upper", "low_95", "high_95", "abstained")
+SOLVERS = ("branching", "lp", "milp", "smt")
 RADII = ("radius", "mean_radius")
 
 
@@ -55,19 +56,21 @@ def escape_markdown(text: str) -> str:
 
 def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
     smoothed, samples = result.method in SMOOTHED, result.samples
-    norm = None if result.method == "predict" else norm_of(result.method, result.entry)
-    start = (result.name, result.method, "smoothed" if smoothed else "network", norm, result.status, samples)
+    threat = None if result.method == "predict" else result.threat
+    start = (result.name, result.method, "smoothed" if smoothed else "network", threat, result.status, samples)
     if not result.records:
-        yield (*start, *[None] * 7)
+        yield (*start, *[None] * 8)
         return
     counts, missing = totals(result.method, result.entry, result.records), samples - len(result.records)
     clean, mean = counts["correct"] / samples, None if missing else counts.get("mean_radius")
+    abstained = counts["verdicts"].get("abstained", 0) / samples if smoothed else None
     for row in counts["by_radius"]:
         upper = None if smoothed else (row["certified"] + row["unknown"] + missing) / samples
         interval = (None, None) if missing else confidence_interval(row["certified"], samples)
-        yield (*start, clean, float(row["radius"]), row["certified"] / samples, upper, *interval, mean)
+        radius = None if row["radius"] is None else float(row["radius"])
+        yield (*start, clean, radius, row["certified"] / samples, upper, *interval, mean, abstained)
     if not counts["by_radius"]:
-        yield (*start, clean, *[None] * 6)
+        yield (*start, clean, *[None] * 6, abstained)
 
 
 def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
@@ -84,14 +87,14 @@ def _tracked(result: Result) -> dict[str, float]:
     records = result.records
     if result.method == "predict":
         return {"predict_acc": fmean(record.verdict == "correct" for record in records)}
-    if result.method in SMOOTHED:
+    if not has_stages(result.method):
         radii = result.entry["radii"]
         return {f"certified_acc_{radius:g}": fmean(r.certified_at(radius) for r in records) for radius in radii}
     values = {
         "certified_acc": fmean(record.verdict == "certified" for record in records),
         "upper_acc": fmean(record.verdict in ("certified", "unknown") for record in records),
         "seconds": sum(record.seconds for record in records),
-        "solver_seconds": sum(r.seconds for r in records if r.decided_by in ("lp", "milp") or r.verdict == "unknown"),
+        "solver_seconds": sum(r.seconds for r in records if r.decided_by in SOLVERS or r.verdict == "unknown"),
     }
     unstable = [record.unstable_relus for record in records if record.unstable_relus is not None]
     return values | ({"unstable_relus": fmean(unstable)} if unstable else {})
@@ -104,7 +107,10 @@ def make_tables(sources: Sources) -> list[Table]:
         "The network and the smoothed classifier are two classifiers: a certificate holds only for its own. "
         "Upper adds the unknowns to the certified. The 95% interval is Clopper and Pearson's, over the choice of "
         "samples. In an incomplete result, a missing sample counts as unknown, and not as clean.",
-        ("name", "method", "classifier", "norm", "status", "samples", "clean", "radius", *SHARES[1:], "mean_radius"),
+        (
+            *("name", "method", "classifier", "threat", "status", "samples", "clean", "radius", "certified", "upper"),
+            *("low_95", "high_95", "mean_radius", "abstained"),
+        ),
         5,
         [row for result in sources.results for row in _accuracy_rows(result)],
     )
@@ -117,7 +123,7 @@ def make_tables(sources: Sources) -> list[Table]:
         [
             (result.name, result.method, result.status, stage, row["samples"], row["seconds"])
             for result in sources.results
-            if result.method not in SMOOTHED
+            if has_stages(result.method)
             for stage, row in stages(result.records).items()
         ],
     )
@@ -127,7 +133,10 @@ def make_tables(sources: Sources) -> list[Table]:
         "Clean is the network's accuracy on the whole validation split, at the last epoch.",
         ("name", "status", "epoch", "clean"),
         2,
-        [(run.name, run.status, *max(run.logged.get("val/acc", {}).items(), default=(None, None))) for run in sources.runs],
+        [
+            (run.name, run.status, *max(run.logged.get("val/acc", {}).items(), default=(None, None)))
+            for run in sources.runs
+        ],
     )
     return [table for table in (accuracy, settled, runs) if table.rows]
 

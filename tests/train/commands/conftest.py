@@ -52,7 +52,7 @@ def linear(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hard(tmp_path_factory):
-    """A ReLU network on which, with the attack off, many samples reach the solver."""
+    """A ReLU network on which, with the attack off, many samples reach the solver. Every tenth label is wrong."""
     folder, rng = tmp_path_factory.mktemp("hard"), np.random.default_rng(0)
     layers = [(rng.normal(size=(n, m)) / m**0.5, rng.normal(size=n) / 10) for m, n in pairwise((16, 14, 14, 3))]
     layers[0] = (layers[0][0], -0.5 * layers[0][0].sum(1))
@@ -61,7 +61,7 @@ def hard(tmp_path_factory):
     for weight, bias in layers:
         logits = z @ weight.T + bias
         z = logits.clip(0)
-    np.savez(folder / "data.npz", x=x, y=logits.argmax(1))
+    np.savez(folder / "data.npz", x=x, y=(logits.argmax(1) + (np.arange(60) % 10 == 0)) % 3)
     model = _save_mlp(folder / "hard.onnx", layers, (1, 4, 4))
     return ["certify", model, "--data", folder / "data.npz", "--eps", "0.08", "--attack", "false", "--workers", "1"]
 

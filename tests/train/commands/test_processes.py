@@ -151,7 +151,9 @@ def test_two_torchrun_nodes_with_no_shared_folder(start, hard, rows, undisturbed
     port, nodes = free_port(), []
     for node in range(2):
         (tmp_path / str(node)).mkdir()
-        launcher = f"-m torch.distributed.run --nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
+        launcher = (
+            f"-m torch.distributed.run --nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
+        )
         nodes.append(start(*hard, "--out", "out", launcher=launcher.split(), cwd=tmp_path / str(node)))
     outputs = [node.communicate() for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
