@@ -16,12 +16,13 @@ from certify.errors import InputError, first_line
 from certify.graph.graph import Graph, Node
 from certify.graph.lowering import lower
 from certify.graph.ops import Affine, Conv, Dense, MaxPool, ReLU, Reshape
+from certify.graph.values import Shape
 from certify.smoothing.noise import Noise
 
 PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
-# Numbers in a batch's widest layer: a CPU is fastest within its caches, an accelerator when it is kept busy.
-_CPU_BATCH, _ACCELERATOR_BATCH = 2**21, 2**27
+# Numbers in a batch's widest layer: each CPU thread is fastest within its caches, an accelerator when it is kept busy.
+_THREAD_BATCH, _ACCELERATOR_BATCH = 2**19, 2**27
 MOST_IMAGES = 500
 
 
@@ -57,10 +58,10 @@ class Forward:
         if compile:
             self._tail = torch.compile(self._tail, dynamic=True)
 
-        budget = _CPU_BATCH if x.device.type == "cpu" else _ACCELERATOR_BATCH
+        budget = _THREAD_BATCH * torch.get_num_threads() if x.device.type == "cpu" else _ACCELERATOR_BATCH
         fitting = budget // max(width, x[0].numel() // 4)  # the noise is read once, so it may outgrow the cache
         self.batch_size = batch_size or max(8, min(fitting, 2**16))
-        self.images = max(1, min(_CPU_BATCH // (24 * width), MOST_IMAGES))
+        self.images = max(1, min(2**21 // (24 * width), MOST_IMAGES))
 
     def _use_module(self, model: nn.Module, x: Tensor) -> None:
         self._tail: Callable[[Tensor], Tensor] = model
@@ -144,10 +145,14 @@ class _InPlaceReLU(ReLU):
         return F.leaky_relu_(x[0], self.slope) if self.slope else x[0].relu_()
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _FlattenChannelsLast(Reshape):
-    def forward(self, *x: Tensor) -> Tensor:
-        return x[0].permute(0, 2, 3, 1).reshape(-1, *self.shape)
+def _as_convolution(dense: Dense, image: Shape) -> Conv:
+    """A dense layer on a flattened `image`, as one window that covers it.
+
+    That reads channels-last data without a copy, and oneDNN's convolution is twice as fast as MKL's product on AMD.
+    """
+    weight = dense.weight.reshape(-1, *image).contiguous(memory_format=torch.channels_last)
+    bias = None if dense.bias is None else dense.bias.reshape(-1, 1, 1)
+    return Conv(in_shape=image, shape=(len(weight), 1, 1), weight=weight, bias=bias, stride=(1, 1), padding=(0, 0))
 
 
 def _streamlined(graph: Graph) -> Graph:
@@ -165,10 +170,9 @@ def _streamlined(graph: Graph) -> Graph:
             nodes[source] = Node(op, earlier)
             nodes[i] = Node(replace(before, in_shape=op.shape, shape=op.shape), inputs)
         elif isinstance(op, Dense) and type(before) is Reshape and (len(before.in_shape), len(before.shape)) == (3, 1):
-            # Reorder the weight's columns once, and not each batch.
-            weight = op.weight.reshape(-1, *before.in_shape).permute(0, 2, 3, 1).flatten(1)
-            nodes[source] = Node(_FlattenChannelsLast(in_shape=before.in_shape, shape=before.shape), earlier)
-            nodes[i] = Node(replace(op, weight=weight), inputs)
+            if op.weight.is_cpu:
+                nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
+                nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
     for i, (op, inputs) in enumerate(nodes):
         # A reshaped tensor may be a view of one that is needed later.
         if (
