@@ -45,3 +45,10 @@ def predict_metrics() -> dict[str, RecordMean]:
         "predict_acc": RecordMean(lambda record: record.verdict == "correct"),
         "abstain": RecordMean(lambda record: record.verdict == "abstained"),
     }
+
+
+def lipschitz_metrics() -> dict[str, RecordMean]:
+    return {
+        "certified_acc": RecordMean(lambda record: record.verdict == "certified"),
+        "mean_radius": RecordMean(lambda record: record.radius or 0.0),
+    }

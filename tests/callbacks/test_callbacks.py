@@ -14,7 +14,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from callbacks import ExactCertification, SmoothingCertification
+from callbacks import ExactCertification, LipschitzCertification, SmoothingCertification
 from certify import InputError, Record, Smoothing, Verifier
 from certify.exact import pool
 
@@ -111,6 +111,16 @@ def test_on_a_gpu(tmp_path):
     assert_true_metrics(run.callback_metrics)
 
 
+def test_the_lipschitz_callback_logs_true_distances(tmp_path):
+    best = ModelCheckpoint(monitor="val/lipschitz/certified_acc", mode="max")
+    run = trainer(tmp_path, best, LipschitzCertification(0.1), precision="bf16-mixed")
+    run.fit(Threshold(), loader(), loader())
+    assert float(best.best_model_score) == pytest.approx(0.6)
+    distances = (LEVELS - 0.5).abs()
+    assert float(run.callback_metrics["val/lipschitz/mean_radius"]) == pytest.approx(float(distances.mean()), abs=1e-4)
+    assert [r.radius for r in records(tmp_path, "lipschitz")] == pytest.approx(distances.tolist(), abs=1e-4)
+
+
 def test_training_is_the_same_with_and_without_callbacks(tmp_path):
     def weights(*callbacks):
         model = Threshold(nn.BatchNorm1d(1), lr=0.1)
@@ -120,7 +130,7 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path):
         assert [module.training for module in model.net] == [True, False, True, True, True]
         return model.state_dict(), torch.get_rng_state(), torch.backends.cudnn.allow_tf32 * 1
 
-    torch.testing.assert_close(weights(exact(), smoothing()), weights(), rtol=0, atol=0)
+    torch.testing.assert_close(weights(exact(), smoothing(), LipschitzCertification(0.1)), weights(), rtol=0, atol=0)
 
 
 def test_monitors_get_this_epochs_value_and_the_sanity_check_is_skipped(tmp_path):

@@ -1,0 +1,1 @@
+"""ℓ2 certificates from an upper bound on the Lipschitz constant."""
