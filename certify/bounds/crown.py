@@ -8,10 +8,14 @@ from time import monotonic
 import torch
 from torch import Tensor
 
+from certify.bounds.ascent import Ascent
+from certify.bounds.ball import Ball
 from certify.bounds.intervals import margin_matrix
 from certify.graph.graph import Graph, Node
-from certify.graph.ops import Add, Affine, Conv, Dense, Op, Piecewise, Relaxation, Reshape
+from certify.graph.ops import Add, Affine, Conv, Dense, Piecewise, Relaxation, Reshape, Tuning
 from certify.graph.values import Form, Interval
+
+Tunings = dict[int, Tuning]  # by node
 
 
 def chunk_elements(device: torch.device) -> int:
@@ -19,31 +23,15 @@ def chunk_elements(device: torch.device) -> int:
     return 2**19 if device.type == "cpu" else 2**25
 
 
-class Ascent:
-    """Adam, going uphill within bounds. torch.optim would import the compiler, which takes longer than most proofs."""
-
-    def __init__(self, rate: float, ceiling: float = inf) -> None:
-        self.rate, self.ceiling, self.steps = rate, ceiling, 0
-        self.moments: dict[int, tuple[Tensor, Tensor]] = {}
-
-    @torch.no_grad()
-    def step(self, parameters: list[Tensor], gradients: tuple[Tensor, ...]) -> None:
-        self.steps += 1
-        size = self.rate * 0.97**self.steps * (1 - 0.99**self.steps) ** 0.5 / (1 - 0.8**self.steps)
-        for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-            if i not in self.moments:
-                self.moments[i] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-            mean, square = self.moments[i]
-            mean.lerp_(gradient, 0.2)
-            square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-            parameter.addcdiv_(mean, square.sqrt().add_(1e-12), value=size).clamp_(0, self.ceiling)
-
-
 class Crown:
-    """Lower bounds on linear forms of any node, given valid `bounds` on the nodes before it."""
+    """Lower bounds on linear forms of any node, given valid `bounds` on the nodes before it.
 
-    def __init__(self, graph: Graph, bounds: list[Interval], deadline: float = inf) -> None:
-        self.graph, self.bounds, self.deadline = graph, bounds, deadline
+    The input lies in the first of the `bounds`, and also in `ball` if there is one.
+    """
+
+    def __init__(self, graph: Graph, bounds: list[Interval], deadline: float = inf, ball: Ball | None = None) -> None:
+        self.graph, self.bounds, self.deadline, self.ball = graph, bounds, deadline, ball
+        self._boxes: dict[torch.dtype, Interval] = {}
         self._relaxations: dict[tuple[int, torch.dtype], Relaxation] = {}
         self._widest = 1
 
@@ -56,7 +44,7 @@ class Crown:
             self._relaxations[node, dtype] = op.relax(self.bounds[self.graph.nodes[node].inputs[0]].to(dtype))
         return self._relaxations[node, dtype]
 
-    def substitute(self, node: int, form: Form, free: dict[Op, Tensor] | None = None) -> tuple[Form, Tensor]:
+    def substitute(self, node: int, form: Form, tunings: Tunings | None = None) -> tuple[Form, Tensor]:
         """A form over the input, and a constant, whose sum is nowhere above `form` at `node`."""
         dtype = form.coefficients.dtype
         weights = self.graph if dtype == self.bounds[0].lower.dtype else self._graph32
@@ -66,7 +54,8 @@ class Crown:
                 continue
             form, (op, inputs) = forms.pop(i), self.graph.nodes[i]
             if isinstance(op, Piecewise):
-                form, gap = op.substitute(form, self._relaxation(i, op, dtype), free)
+                tuning = None if tunings is None else tunings.setdefault(i, Tuning())
+                form, gap = op.substitute(form, self._relaxation(i, op, dtype), tuning)
                 constant = constant + gap
             elif isinstance(affine := weights.nodes[i].op, Affine):
                 if affine.bias is not None:
@@ -81,21 +70,38 @@ class Crown:
                 forms[source] = forms[source] + form if source in forms else form
         return forms[0], constant
 
-    def minimum(self, node: int, form: Form, free: dict[Op, Tensor] | None = None) -> Tensor:
-        form, constant = self.substitute(node, form, free)
-        return form.minimum(self.bounds[0].to(constant.dtype)) + constant
+    def minimum(self, node: int, form: Form, tunings: Tunings | None = None) -> Tensor:
+        form, constant = self.substitute(node, form, tunings)
+        return self.input_minimum(form) + constant
+
+    def input_minimum(self, form: Form) -> Tensor:
+        dtype, rows = form.coefficients.dtype, form.coefficients
+        if self.ball:
+            return self.ball.to(dtype).minimum(form, self.bounds[0].to(dtype))
+        if dtype not in self._boxes:
+            self._boxes[dtype] = self.bounds[0].to(dtype)
+        lower, upper = self._boxes[dtype]
+        positive = rows.relu()
+        return form.dot(positive, lower) + form.dot(rows - positive, upper)
+
+    def input_minimiser(self, form: Form) -> Tensor:
+        return self.ball.minimiser(form, self.bounds[0]) if self.ball else form.minimiser(self.bounds[0])
 
     def optimised_minimum(self, node: int, form: Form, steps: int, goal: Tensor | None) -> Tensor:
         """The bound after tuning each row's slopes. The search runs in float32; any slopes in [0, 1] are sound."""
-        free: dict[Op, Tensor] = {}
-        ascent, rough = Ascent(0.4, ceiling=1), form.to(torch.float32)
+        tunings: Tunings = {}
+        rough, ascent = form.to(torch.float32), None
         for _ in range(steps):
             with torch.enable_grad():
-                bound = self.minimum(node, rough, free)
-                if not free or monotonic() > self.deadline or (goal is not None and bool((bound > goal).all())):
+                bound = self.minimum(node, rough, tunings)
+                slopes = [tuning.theta for tuning in tunings.values() if tuning.theta is not None]
+                if not slopes or monotonic() > self.deadline or (goal is not None and bool((bound > goal).all())):
                     break
-                ascent.step(list(free.values()), torch.autograd.grad(bound.sum(), list(free.values())))
-        return self.minimum(node, form, free)
+                ones = [bound.new_ones(())] * len(slopes)
+                ascent = ascent or Ascent(slopes, [0.4 * one for one in ones], ones, decay=0.97)
+                ascent.step(torch.autograd.grad(bound.sum(), slopes))
+        with torch.no_grad():
+            return self.minimum(node, form, tunings)
 
     def minima(
         self, node: int, count: int, rows: Callable[[slice], Form], steps: int = 0, goal: Tensor | None = None
@@ -116,24 +122,30 @@ class Crown:
             )
         return result.nan_to_num(-inf, -inf, -inf)
 
-    def tighten(self, steps: int = 0) -> None:
-        """Shrink `bounds` in place, layer by layer, spending rows only on neurons whose choice is still open."""
+    def tighten(self, steps: int = 0, *, first_only: bool = False, new_box: bool = False) -> None:
+        """Shrink `bounds` in place, layer by layer, spending rows only on neurons whose choice is still open.
+
+        `first_only` leaves all but the first layer to intervals. `new_box` says that the input's bounds have shrunk.
+        """
         readers = {node.inputs[0]: node.op for node in self.graph.nodes if isinstance(node.op, Piecewise)}
         depth = self.graph.propagate(0, _mixing_depth)
-        changed = False
+        changed = new_box
         for i, node in self.graph.steps():
             if changed:
                 self.bounds[i] = self.bounds[i].intersect(node.op.interval(*(self.bounds[j] for j in node.inputs)))
-            if i in readers and depth[i] > 1 and not isinstance(node.op, Piecewise):  # one layer's intervals are exact
-                self._tighten_node(i, readers[i], steps)
+            # Over a box, the first layer's intervals are exact.
+            wanted = depth[i] == 1 and self.ball is not None if first_only else depth[i] > 1
+            if wanted and i in readers and not isinstance(node.op, Piecewise):
+                self._tighten_node(i, readers[i], steps, every=first_only)
                 changed = True
 
-    def _tighten_node(self, node: int, reader: Piecewise, steps: int) -> None:
+    def _tighten_node(self, node: int, reader: Piecewise, steps: int, every: bool) -> None:
         lower, upper = (bound.clone(memory_format=torch.contiguous_format) for bound in self.bounds[node])
         self.bounds[node] = Interval(lower, upper)
         # Upper bounds first: most open ReLUs turn out to be off, and then need no lower one.
         for sign, side in ((-1.0, upper.flatten(1)), (1.0, lower.flatten(1))):
-            owner, neurons = reader.undecided(self.bounds[node]).flatten(1).nonzero().unbind(1)
+            wanted = upper > lower if every else reader.undecided(self.bounds[node])
+            owner, neurons = wanted.flatten(1).nonzero().unbind(1)
             signs = side.new_full((len(owner),), sign)
 
             def rows(part: slice, neurons: Tensor = neurons, signs: Tensor = signs, owner: Tensor = owner) -> Form:

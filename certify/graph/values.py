@@ -40,8 +40,13 @@ class Interval(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """Where each row's window lies in an image: its top left corner is `position * stride - padding`."""
+    """Where each row's window lies. Many rows share a place, so each place is listed once.
 
+    Row i belongs to the sample `owner[place[i]]`, and its top left corner is `position[place[i]] * stride - padding`.
+    """
+
+    place: Tensor
+    owner: Tensor
     position: Tensor
     stride: Shape = (1, 1)
     padding: Shape = (0, 0)
@@ -61,15 +66,16 @@ class Form:
     patch: Patch | None = None
 
     @classmethod
-    def of_neurons(cls, neurons: Tensor, sign: Tensor, shape: Shape, owner: Tensor | None) -> Form:
+    def of_neurons(cls, neurons: Tensor, sign: Tensor, shape: Shape, owner: Tensor) -> Form:
         """Row i is `sign[i]` times the value at flat index `neurons[i]`."""
         if len(shape) != 3:
             rows = sign.new_zeros(len(neurons), prod(shape)).scatter_(1, neurons[:, None], sign[:, None])
             return cls(rows.view(-1, *shape), shape, owner)
         channels, height, width = shape
         rows = sign.new_zeros(len(neurons), channels).scatter_(1, neurons[:, None] // (height * width), sign[:, None])
-        position = torch.stack([neurons // width % height, neurons % width], dim=1)
-        return cls(rows[..., None, None], shape, owner, Patch(position))
+        places, place = (owner * (height * width) + neurons % (height * width)).unique(return_inverse=True)
+        position = torch.stack([places // width % height, places % width], dim=1)
+        return cls(rows[..., None, None], shape, owner, Patch(place, places // (height * width), position))
 
     def with_coefficients(self, coefficients: Tensor) -> Form:
         return replace(self, coefficients=coefficients)
@@ -79,7 +85,7 @@ class Form:
 
     def _axis(self, axis: int) -> Tensor:
         assert self.patch
-        position, stride, padding = self.patch
+        position, stride, padding = self.patch[2:]
         steps = torch.arange(self.coefficients.shape[2 + axis], device=position.device)
         return position[:, axis, None] * stride[axis] + (steps - padding[axis])
 
@@ -91,26 +97,35 @@ class Form:
 
     @cached_property
     def _index(self) -> Tensor:
-        assert self.owner is not None
-        return self._flat_index(self.owner[:, None] * prod(self.shape)).flatten()
+        assert self.patch
+        return self._flat_index(self.patch.owner[:, None] * prod(self.shape)).flatten()
+
+    def _by_row(self, windows: Tensor) -> Tensor:
+        assert self.patch
+        return windows.index_select(0, self.patch.place)
 
     def cropped(self) -> Form:
         """Zero the coefficients that lie beyond the image's edge."""
         ys, xs = self._axis(0), self._axis(1)
         inside = ((ys >= 0) & (ys < self.shape[1]))[:, :, None] & ((xs >= 0) & (xs < self.shape[2]))[:, None, :]
-        return self.with_coefficients(self.coefficients * inside[:, None])
+        return self.with_coefficients(self.coefficients * self._by_row(inside[:, None].to(self.coefficients.dtype)))
 
     def select(self, values: Tensor) -> Tensor:
         """Line up per-sample `values` of this layer with the coefficients."""
         if self.patch:
-            return values.reshape(-1).index_select(0, self._index).view(self.coefficients.shape)
+            return self._by_row(values.reshape(-1).index_select(0, self._index).view(-1, *self.coefficients.shape[1:]))
         return values if self.owner is None or len(values) == 1 else values.index_select(0, self.owner)
 
     def select_constant(self, values: Tensor) -> Tensor:
         """The same for values that all samples share, and that broadcast to the layer's shape."""
         if self.patch and prod(values.shape[-2:]) > 1:
-            return values.expand(self.shape).take(self._flat_index(0))
+            return self._by_row(values.expand(self.shape).take(self._flat_index(0)))
         return values
+
+    def dot(self, rows: Tensor, values: Tensor) -> Tensor:
+        """The products of `rows`, shaped like the coefficients, with their samples' `values`."""
+        values = self.select(values)
+        return rows.flatten(1) @ values.flatten() if len(values) == 1 else total(rows * values)
 
     def dot_constant(self, values: Tensor) -> Tensor:
         values = self.select_constant(values)
@@ -122,7 +137,7 @@ class Form:
         if not self.patch:
             return self
         rows = self.coefficients.new_zeros(len(self.coefficients), prod(self.shape))
-        rows = rows.scatter_add(1, self._flat_index(0).flatten(1), self.coefficients.flatten(1))
+        rows = rows.scatter_add(1, self._by_row(self._flat_index(0)).flatten(1), self.coefficients.flatten(1))
         return Form(rows.view(-1, *self.shape), self.shape, self.owner)
 
     def __add__(self, other: Form) -> Form:
@@ -137,11 +152,8 @@ class Form:
         )
         return Form(first + second, self.shape, self.owner, self.patch._replace(padding=(top, left)))
 
-    def minimum(self, box: Interval) -> Tensor:
-        """Each row's least value over its sample's box."""
-        return total(self.coefficients * self.minimiser(box))
-
     def minimiser(self, box: Interval) -> Tensor:
+        """The corner of its sample's box at which each row is least."""
         return torch.where(self.coefficients > 0, self.select(box.lower), self.select(box.upper))
 
 

@@ -1,0 +1,159 @@
+"""Affine operations, which bounds and the MILP pass through exactly."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from math import inf, prod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certify.graph.ops.base import Op
+from certify.graph.values import Form, Interval, Shape
+
+Entries = tuple[Tensor, Tensor, Tensor]  # a sparse matrix: rows, columns, values
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Affine(Op):
+    """A linear map whose matrix consists of the entries of `weight`, plus a `bias` that broadcasts to the output."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @abstractmethod
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def transpose(self, form: Form) -> Form:
+        """Rewrite a form over the output as one over the input, less the bias."""
+
+    @abstractmethod
+    def entries(self) -> Entries:
+        """The matrix, from flat input to flat output. The three tensors broadcast together."""
+
+    def forward(self, *x: Tensor) -> Tensor:
+        return self.apply(x[0], self.weight, self.bias)
+
+    def interval(self, *x: Interval) -> Interval:
+        lower, upper = x[0]
+        radius = (upper - lower) / 2
+        centre, radius = self.forward(lower + radius), self.apply(radius, self.weight.abs())
+        return Interval(centre - radius, centre + radius)
+
+    def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
+        size = self.apply(x[0].magnitude, self.weight.abs(), None if self.bias is None else self.bias.abs())
+        size += 1e-30  # float32 loses all of a number much smaller than this
+        return self.apply(variances[0], self.weight.square()).addcmul_(size, size)
+
+
+def _numbered(shape: Shape, like: Tensor) -> Tensor:
+    return torch.arange(prod(shape), device=like.device).view(shape)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dense(Affine):
+    """A matrix applied along the last dimension."""
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def transpose(self, form: Form) -> Form:
+        return Form(form.dense().coefficients @ self.weight, self.in_shape, form.owner)
+
+    def entries(self) -> Entries:
+        rows, columns = _numbered(self.shape, self.weight), _numbered(self.in_shape, self.weight)
+        return rows[..., :, None], columns[..., None, :], self.weight
+
+    def lipschitz(self) -> float:
+        return float(torch.linalg.matrix_norm(self.weight, 2)) if self.weight.isfinite().all() else inf
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv(Affine):
+    """A 2-D convolution with zero padding. `bias` has the shape (channels, 1, 1)."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape = (1, 1)
+    groups: int = 1
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else bias.flatten()
+        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def transpose(self, form: Form) -> Form:
+        kernel = self.weight.shape[2:]
+        size = [
+            (form.coefficients.shape[2 + a] - 1) * self.stride[a] + self.dilation[a] * (kernel[a] - 1) + 1
+            for a in (0, 1)
+        ]
+        if form.patch and prod(size) < prod(self.in_shape[1:]):
+            patch = form.patch._replace(
+                stride=tuple(form.patch.stride[a] * self.stride[a] for a in (0, 1)),
+                padding=tuple(form.patch.padding[a] * self.stride[a] + self.padding[a] for a in (0, 1)),
+            )
+            window = Form(self._spread(form.coefficients, size, (0, 0)), self.in_shape, form.owner, patch)
+            return window.cropped() if any(self.padding) else window
+        rows = self._spread(form.dense().coefficients, self.in_shape[1:], self.padding)
+        return Form(rows, self.in_shape, form.owner)
+
+    def _spread(self, rows: Tensor, size: Shape | list[int], padding: Shape) -> Tensor:
+        if rows.shape[2:] == (1, 1) and self.groups == 1 and self.weight.shape[2:] == tuple(size) and not any(padding):
+            return (rows.flatten(1) @ self.weight.flatten(1)).view(-1, *self.weight.shape[1:])
+        shape = (len(rows), self.in_shape[0], *size)
+        return torch.nn.grad.conv2d_input(shape, self.weight, rows, self.stride, padding, self.dilation, self.groups)
+
+    def entries(self) -> Entries:
+        # Inputs are numbered from 1, so that padding shows as 0.
+        numbers = _numbered(self.in_shape, self.weight).double() + 1
+        taps = F.unfold(numbers[None], self.weight.shape[2:], self.dilation, self.padding, self.stride).long()
+        taps = taps.view(self.groups, 1, -1, taps.shape[-1])
+        rows = _numbered(self.shape, self.weight).view(self.groups, -1, 1, taps.shape[-1])
+        return rows, (taps - 1).clamp(min=0), self.weight.reshape(self.groups, -1, taps.shape[2], 1) * (taps > 0)
+
+    def lipschitz(self) -> float:
+        from certify.lipschitz.norms import conv_norm
+
+        return conv_norm(self)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scale(Affine):
+    """An elementwise factor and shift."""
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return x * weight if bias is None else torch.addcmul(bias, x, weight)
+
+    def transpose(self, form: Form) -> Form:
+        return form.with_coefficients(form.coefficients * form.select_constant(self.weight))
+
+    def entries(self) -> Entries:
+        numbers = _numbered(self.shape, self.weight)
+        return numbers, numbers, self.weight
+
+    def lipschitz(self) -> float:
+        return float(self.weight.abs().max())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Affine):
+    """Each output copies the input at its flat `index`; where `weight` is 0 it is padding, with the value `bias`."""
+
+    index: Tensor
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        copies = x.flatten(1)[:, self.index] * weight
+        return copies if bias is None else copies + bias
+
+    def transpose(self, form: Form) -> Form:
+        rows = (form.dense().coefficients * self.weight).flatten(1)
+        rows = rows.new_zeros(len(rows), prod(self.in_shape)).index_add(1, self.index.flatten(), rows)
+        return Form(rows.view(-1, *self.in_shape), self.in_shape, form.owner)
+
+    def entries(self) -> Entries:
+        return _numbered(self.shape, self.weight), self.index, self.weight
+
+    def lipschitz(self) -> float:
+        squares = self.weight.expand(self.shape).flatten().square()
+        return float(squares.new_zeros(prod(self.in_shape)).index_add(0, self.index.flatten(), squares).max().sqrt())
