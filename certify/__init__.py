@@ -8,11 +8,12 @@ _HOMES = {
     "Record": "records",
     "Verifier": "exact.verifier",
     "load_onnx": "graph.onnx_model",
+    "Lipschitz": "lipschitz.certifier",
     "Smoothing": "smoothing.certifiers",
     "Predict": "smoothing.certifiers",
     "SmoothedClassifier": "smoothing.classifier",
 }
-__all__ = ["InputError", "Predict", "Record", "SmoothedClassifier", "Smoothing", "Verifier", "load_onnx"]
+__all__ = ["InputError", "Lipschitz", "Predict", "Record", "SmoothedClassifier", "Smoothing", "Verifier", "load_onnx"]
 
 
 def __getattr__(name: str) -> Any:

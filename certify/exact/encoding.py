@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from certify.exact.program import TooLargeError
 from certify.graph.graph import Graph, Node
 from certify.graph.ops import Affine, Conv, Dense, Piecewise
 from certify.graph.values import Interval
@@ -18,10 +19,6 @@ Expressions: TypeAlias = Any
 MAX_ENTRIES = 50_000_000
 
 
-class TooLargeError(Exception):
-    """The encoding would not fit in a sensible amount of memory."""
-
-
 def _one_each(rows: np.ndarray, columns: Any, values: np.ndarray, shape: tuple[int, int]) -> Expressions:
     return sparse.csr_array((values, (rows, np.broadcast_to(columns, rows.shape))), shape=shape)
 
@@ -30,14 +27,15 @@ class Relus:
     """Applies ReLU to expressions, with a new variable for each one that the bounds leave unstable."""
 
     def __init__(self, first_column: int) -> None:
-        self.next_column = first_column
-        self.layers: list[tuple[Expressions, np.ndarray, np.ndarray]] = []
+        self.next_column, self.node = first_column, 0
+        self.layers: list[tuple[Expressions, np.ndarray, np.ndarray, np.ndarray]] = []
 
     def __call__(self, p: Expressions, lower: np.ndarray, upper: np.ndarray) -> Expressions:
         (unstable,) = np.nonzero((lower < 0) & (upper > 0))
         columns = self.next_column + np.arange(len(unstable))
         self.next_column += len(unstable)
-        self.layers.append((p[unstable], lower[unstable], upper[unstable]))
+        names = np.stack([np.full_like(unstable, self.node), unstable], 1)
+        self.layers.append((p[unstable], lower[unstable], upper[unstable], names))
         (active,) = np.nonzero((lower >= 0) & (upper > 0))
         through = _one_each(active, active, np.ones(len(active)), (len(lower), len(lower))) @ p
         return through + _one_each(unstable, columns, upper[unstable], p.shape)
@@ -51,6 +49,7 @@ class Encoding:
     preactivations: Expressions
     lower: np.ndarray
     upper: np.ndarray
+    names: np.ndarray  # of each ReLU: its node, and its flat position there
     outputs: Expressions
 
     def objective(self, rows: np.ndarray, constants: np.ndarray) -> Expressions:
@@ -69,7 +68,7 @@ class Encoder:
     def _matrix(self, op: Affine) -> Any:
         if op not in self._matrices:
             if isinstance(op, Dense | Conv) and prod(op.shape) * op.weight[0].numel() > MAX_ENTRIES:
-                raise TooLargeError
+                raise TooLargeError("the network is too large for the solver")
             rows, columns, values = (part.flatten().numpy() for part in torch.broadcast_tensors(*op.entries()))
             matrix = sparse.csr_array((values, (rows, columns)), shape=(prod(op.shape), prod(op.in_shape)))
             matrix.eliminate_zeros()
@@ -87,21 +86,20 @@ class Encoder:
             + _one_each(free, 1 + np.arange(len(free)), (upper - lower)[free], shape)
         ]
         relus = Relus(1 + len(free))
-        for _, (op, inputs) in self.graph.steps():
-            x = values[inputs[0]]
+        for node, (op, inputs) in self.graph.steps():
+            x, relus.node = values[inputs[0]], node
             if isinstance(op, Piecewise):
                 values.append(op.encode(x, bounds[inputs[0]], relus))
             elif isinstance(op, Affine):
                 values.append(self._affine(op, x, relus.next_column))
             else:  # a sum, or a reshape of one input
                 values.append(sum((values[i] for i in inputs[1:]), x))
-        empty = (values[0][:0], lower[:0], upper[:0])
-        rows, lowers, uppers = zip(empty, *relus.layers, strict=True)
+        empty = (values[0][:0], lower[:0], upper[:0], np.zeros((0, 2), dtype=int))
+        rows, *facts = zip(empty, *relus.layers, strict=True)
         used = slice(relus.next_column)
         preactivations = sparse.vstack(rows, format="csr")[:, used]
-        return _pruned(
-            Encoding(free, preactivations, np.concatenate(lowers), np.concatenate(uppers), values[-1][:, used])
-        )
+        lowers, uppers, names = map(np.concatenate, facts)
+        return _pruned(Encoding(free, preactivations, lowers, uppers, names, values[-1][:, used]))
 
     @staticmethod
     def _room(node: Node) -> int:
@@ -110,7 +108,7 @@ class Encoder:
     def _affine(self, op: Affine, x: Expressions, columns: int) -> Expressions:
         matrix = self._matrix(op)
         if min(matrix.nnz * int(np.diff(x.indptr).max()), matrix.shape[0] * columns) > MAX_ENTRIES:
-            raise TooLargeError
+            raise TooLargeError("the network is too large for the solver")
         if op.bias is None:
             return matrix @ x
         bias = op.bias.expand(op.shape).flatten().numpy()
@@ -126,6 +124,5 @@ def _pruned(encoding: Encoding) -> Encoding:
         if needed[first + j]:
             needed[rows.indices[rows.indptr[j] : rows.indptr[j + 1]]] = True
     kept, columns = np.flatnonzero(needed[first:]), np.flatnonzero(needed)
-    return Encoding(
-        encoding.free, rows[kept][:, columns], encoding.lower[kept], encoding.upper[kept], encoding.outputs[:, columns]
-    )
+    lower, upper, names = encoding.lower[kept], encoding.upper[kept], encoding.names[kept]
+    return Encoding(encoding.free, rows[kept][:, columns], lower, upper, names, encoding.outputs[:, columns])

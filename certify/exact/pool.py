@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from certify.exact.program import Program, Solution
+from certify.exact.program import Formula, Program, Solution
 
 # A fresh interpreter, and not multiprocessing: that would import the user's script, and torch with it.
 _COMMAND = [sys.executable, "-P", "-m", "certify.exact.worker"]
@@ -54,7 +54,7 @@ class Pool:
     def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._threads.submit(task, *args)
 
-    def solve(self, program: Program, stop: Callable[[], bool]) -> Solution:
+    def solve(self, program: Program | Formula, stop: Callable[[], bool]) -> Solution:
         """The program's solution. Once `stop()` holds the worker is killed, and the solution claims nothing."""
         try:
             worker = self._idle.pop()

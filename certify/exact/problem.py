@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certify.bounds.ball import Ball
 from certify.graph.values import Interval
 
 GAP = 1e-6  # a least margin counts as found when its bounds are this close
@@ -37,8 +38,10 @@ class Problem:
     keys: Tensor  # the caller's names for the samples
     specification: Specification
     bounds: list[Interval]  # one a node, beginning with the allowed box
+    ball: Ball | None  # where the allowed set is not the whole box
     scale: Tensor  # (samples, targets): what a relative error of 1 in each sum would do to the margin
     tolerance: Tensor  # (samples, targets): a margin up to here proves nothing
+    local_tolerance: Tensor  # (samples, targets): the least that branching has used in any part of the box
     lower: Tensor  # (samples, targets): proved
     upper: Tensor  # (samples, targets): seen at some input
     point: Tensor  # the input with the least margin so far, or the witness
@@ -69,10 +72,25 @@ class Problem:
     @property
     def goal(self) -> Tensor:
         """The lower bound that would close each target."""
+        return self.goal_at(slice(None), self.tolerance)
+
+    def goal_at(self, samples: Tensor | slice, tolerance: Tensor) -> Tensor:
         if not self.minimise:
-            return self.tolerance
-        least = self.upper.amin(1, keepdim=True).expand_as(self.lower)
-        return torch.where(self.falsified[:, None], least, torch.maximum(least, self.tolerance))
+            return tolerance
+        least = self.upper[samples].amin(1, keepdim=True).expand_as(tolerance) - GAP / 2
+        return torch.where(self.falsified[samples, None], least, torch.maximum(least, tolerance))
+
+    def by_promise(self) -> Tensor:
+        """The samples, likely quick ones first, so that a budget settles as many as it can."""
+        return (self.goal - self.lower).clamp(min=0).sum(1).argsort()
+
+    def note_tolerance(self, samples: Tensor, tolerance: Tensor) -> None:
+        self.local_tolerance.scatter_reduce_(0, samples[:, None].expand_as(tolerance), tolerance, "amin")
+
+    def conclude(self, lower: Tensor, whole: Tensor) -> None:
+        """Take the bounds from branching. Where a target is `whole`, each part of the box passed its own tolerance."""
+        self.lower = torch.maximum(self.lower, lower)
+        self.tolerance = torch.where(whole, torch.minimum(self.tolerance, self.local_tolerance), self.tolerance)
 
     def prove(self, samples: Tensor | int, targets: Tensor | int, lower: Tensor) -> None:
         self.lower[samples, targets] = torch.maximum(self.lower[samples, targets], lower.nan_to_num(-inf, -inf, -inf))
@@ -80,4 +98,5 @@ class Problem:
     def take(self, samples: Tensor) -> Problem:
         tensors = {f.name: value[samples] for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
         bounds = [interval.take(samples) for interval in self.bounds]
-        return replace(self, specification=self.specification.take(samples), bounds=bounds, **tensors)
+        ball = self.ball and self.ball.take(samples)
+        return replace(self, specification=self.specification.take(samples), bounds=bounds, ball=ball, **tensors)

@@ -7,12 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 
+class TooLargeError(Exception):
+    """A program would not fit in a sensible amount of memory or time."""
+
+
 class Rows(NamedTuple):
     """A sparse matrix in compressed rows, over the columns (1, inputs…, ReLU outputs…)."""
 
     indptr: np.ndarray
     indices: np.ndarray
     data: np.ndarray
+
+
+class L1Ball(NamedTuple):
+    """The inputs' distances from `centre`, each times its `width`, add up to at most `radius`."""
+
+    centre: np.ndarray
+    width: np.ndarray
+    radius: float
 
 
 @dataclass(frozen=True)
@@ -27,11 +39,34 @@ class Program:
     preactivations: Rows
     lower: np.ndarray
     upper: np.ndarray
+    side: np.ndarray  # the sign that each pre-activation must have, or 0
+    ball: L1Ball | None
     objective: Rows
     cutoff: float  # values from here up are of no interest
     enough: float  # a value below this ends the search
     relax: bool
     solver: str
+
+
+Terms = list[tuple[int, float]]  # (flat input, factor)
+
+
+class Layer(NamedTuple):
+    """Each output is a constant plus its terms, a sign times its largest term, or else the sum of the `inputs`."""
+
+    inputs: tuple[int, ...]
+    sums: list[tuple[float, Terms]] | None = None
+    choices: list[tuple[int, Terms]] | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Is there an input between `lower` and `upper` at which none of the sums `terms` of the outputs is positive?"""
+
+    lower: list[float]
+    upper: list[float]
+    layers: list[Layer]
+    terms: list[tuple[float, Terms]]
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,21 @@ from math import inf
 
 from torch import Tensor
 
-from certify.exact.cascade import Finding
+from certify.exact.findings import Finding
 from certify.records import Record, Verdict
 
 PRECISION = 2e-5  # of a least distortion
 
 
 @dataclass
-class Search:
+class Inquiry:
     """Answers so far for one sample. Robustness at one ε holds at every smaller one, and a witness at every larger."""
 
     index: int
     label: int
     prediction: int
     timeout: float
+    norm: float
     proved: float | None = None
     distance: float = inf  # of the nearest witness
     witness: Finding | None = None
@@ -39,7 +40,7 @@ class Search:
         if finding.verdict == "certified":
             self.proved = eps
         elif finding.point is not None:
-            self.witness, self.distance = finding, min(eps, float((finding.point - x).abs().max()))
+            self.witness, self.distance = finding, min(eps, float((finding.point - x).flatten().norm(self.norm)))
 
     def _record(self, verdict: Verdict, deciding: Finding, margins: Finding | None) -> Record:
         assert self.first
@@ -67,7 +68,7 @@ class Search:
 
 
 @dataclass
-class Descent(Search):
+class Descent(Inquiry):
     """Tries given values of ε from the largest down, until one is certified. The verdict speaks of the largest."""
 
     values: tuple[float, ...] = ()
@@ -85,7 +86,7 @@ class Descent(Search):
 
 
 @dataclass
-class Bisection(Search):
+class Bisection(Inquiry):
     """Narrows the least distortion down between a proof and a witness, up to `ceiling`, within one time limit."""
 
     ceiling: float = 1.0

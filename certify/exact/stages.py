@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from certify.attack import descend
+from certify.bounds.ball import Ball
 from certify.bounds.crown import Crown, chunk_elements
 from certify.bounds.intervals import interval_bounds, interval_minimum
 from certify.bounds.rounding import FLOAT32_ERROR, error_scale
@@ -23,29 +24,32 @@ class Stages:
     """
 
     def __init__(self, model: nn.Module, example: Tensor, *, strict: bool, seed: int) -> None:
-        self.model, self.strict, self.seed = model, strict, seed
+        self.model, self.strict, self.seed, self.attacks = model, strict, seed, True
         self.graph = lower(model, example, torch.float64)
         self.graph32 = self.graph.to(dtype=torch.float32)
 
     def pose(
-        self, keys: Tensor, x: Tensor, box: Interval, specification: Specification, limit: Tensor, minimise: bool
+        self, keys: Tensor, x: Tensor, box: Interval, specification: Specification, limit: Tensor, ball: Ball | None, minimise: bool
     ) -> Problem:
         """A problem with its interval bounds, and with `x` as the first point tried."""
         bounds = interval_bounds(self.graph, box)
+        if ball:
+            Crown(self.graph, bounds, ball=ball).tighten(first_only=True)
         unknown = torch.full_like(specification.constants[..., 0], inf)
-        relus = [(node.op, bounds[node.inputs[0]]) for node in self.graph.nodes if isinstance(node.op, ReLU)]
         problem = Problem(
             keys=keys,
             specification=specification,
             bounds=bounds,
+            ball=ball,
             scale=unknown,
             tolerance=unknown,
+            local_tolerance=unknown.clone(),
             lower=-unknown,
             upper=unknown.clone(),
             point=x.clone(),
             outputs=torch.zeros_like(bounds[-1].lower),
             falsified=torch.zeros_like(keys, dtype=torch.bool),
-            unstable=sum((op.undecided(p).flatten(1).sum(1) for op, p in relus), torch.zeros_like(keys)),
+            unstable=self.unstable(bounds),
             seconds=torch.zeros_like(limit),
             limit=limit,
             minimise=minimise,
@@ -53,9 +57,16 @@ class Stages:
         self.offer(problem, torch.arange(len(keys), device=keys.device), x)
         return problem
 
+    def unstable(self, bounds: list[Interval]) -> Tensor:
+        relus = [node.op.undecided(bounds[node.inputs[0]]) for node in self.graph.nodes if isinstance(node.op, ReLU)]
+        none = bounds[0].lower.new_zeros(len(bounds[0].lower), dtype=torch.long)
+        return sum((undecided.flatten(1).sum(1) for undecided in relus), none)
+
     def offer(self, problem: Problem, samples: Tensor, points: Tensor) -> None:
         """Take note of candidate counterexamples. This is the only way to `falsified`."""
         points = _inside(points, problem.box.take(samples))
+        if problem.ball:
+            points = problem.ball.take(samples).pull_in(points)
         margins = problem.specification.take(samples).margins(self.graph(points)).nan_to_num(inf, inf, inf)
         least, before = margins.amin(1), problem.upper.amin(1)
         problem.upper.scatter_reduce_(0, samples[:, None].expand_as(margins), margins, "amin")
@@ -68,21 +79,22 @@ class Stages:
             if margin < 0 or (margin == 0 and not self.strict):
                 problem.point[sample], problem.outputs[sample], problem.falsified[sample] = points[row], outputs, True
 
-    def _estimate_errors(self, problem: Problem) -> None:
-        rows, constants = problem.specification
-        scale = (rows.abs() * error_scale(self.graph, problem.bounds)[:, None, None]).sum(-1) + constants.abs() * 2**-29
-        problem.scale = scale.amax(-1).nan_to_num(inf, inf)
-        problem.tolerance = FLOAT32_ERROR * problem.scale
+    def errors(self, bounds: list[Interval], specification: Specification) -> tuple[Tensor, Tensor]:
+        """Each margin's scale, and the rounding error that follows from it."""
+        rows, constants = specification
+        scale = (rows.abs() * error_scale(self.graph, bounds)[:, None, None]).sum(-1) + constants.abs() * 2**-29
+        scale = scale.amax(-1).nan_to_num(inf, inf)
+        return scale, FLOAT32_ERROR * scale + 1e-300
 
     def intervals(self, problem: Problem, deadline: float) -> None:
         rows, constants = problem.specification
         lower = interval_minimum(self.graph, problem.bounds, rows.flatten(1, 2)).view_as(constants) + constants
         problem.lower = torch.maximum(problem.lower, lower.amax(-1).nan_to_num(-inf, -inf, -inf))
-        self._estimate_errors(problem)
+        problem.scale, problem.tolerance = self.errors(problem.bounds, problem.specification)
 
     def crown(self, problem: Problem, deadline: float, *, steps: int = 0, tighten: int | None = None) -> None:
         """Bound the open margins with `steps` of slope tuning, after tightening hidden bounds with `tighten` steps."""
-        crown = Crown(self.graph, problem.bounds, deadline)
+        crown = Crown(self.graph, problem.bounds, deadline, problem.ball)
         if tighten is not None:
             crown.tighten(tighten)
             self.intervals(problem, deadline)
@@ -107,22 +119,37 @@ class Stages:
         order = problem.lower.argsort(1)  # the likeliest targets first: once one falls, the others need no attack
         pairs = problem.open.gather(1, order).T.nonzero().repeat_interleave(max(1, restarts), 0)
         queue = torch.stack([pairs[:, 1], order[pairs[:, 1], pairs[:, 0]], torch.arange(len(pairs), device=device)], 1)
-        crown, size = Crown(self.graph, problem.bounds), max(1, 2 * chunk_elements(device) // self.graph.neurons)
+        crown = Crown(self.graph, problem.bounds, ball=problem.ball)
+        size = max(1, 2 * chunk_elements(device) // self.graph.neurons)
         while len(queue) and monotonic() < deadline:
             (samples, targets, turn), queue = queue[:size].unbind(1), queue[size:]
-            rows, constants = (part[samples, targets].float() for part in problem.specification)
-            box = problem.box.take(samples).to(torch.float32)
             if restarts:
-                start = torch.lerp(*box, draws[turn % restarts])
+                start = torch.lerp(*problem.box.take(samples).to(torch.float32), draws[turn % restarts])
             else:
+                rows = problem.specification.rows[samples, targets].float()
                 form = Form(rows.sum(1), self.graph.nodes[-1].shape, samples)
-                start = crown.substitute(len(self.graph.nodes) - 1, form)[0].minimiser(problem.box).float()
-
-            def margin(x: Tensor, rows: Tensor = rows, constants: Tensor = constants) -> Tensor:
-                return ((rows * self.graph32(x)[:, None]).sum(-1) + constants).amax(-1)
-
-            self.offer(problem, samples, descend(margin, box, start, steps))
+                start = crown.input_minimiser(crown.substitute(len(self.graph.nodes) - 1, form)[0])
+            self._descend(problem, samples, targets, start, steps)
             queue = queue[problem.open[queue[:, 0], queue[:, 1]]]
+
+    def candidates(self, problem: Problem, samples: Tensor, targets: Tensor, points: Tensor, steps: int) -> None:
+        """Try points at which a relaxation is least, after `steps` of descent if attacks are on."""
+        if steps and self.attacks:
+            self._descend(problem, samples, targets, points, steps, first=0.1)
+        else:
+            self.offer(problem, samples, points)
+
+    def _descend(
+        self, problem: Problem, samples: Tensor, targets: Tensor, start: Tensor, steps: int, first: float = 0.5
+    ) -> None:
+        rows, constants = (part[samples, targets].float() for part in problem.specification)
+        box, ball = problem.box.take(samples).to(torch.float32), problem.ball and problem.ball.take(samples)
+
+        def margin(x: Tensor) -> Tensor:
+            return ((rows * self.graph32(x)[:, None]).sum(-1) + constants).amax(-1)
+
+        start = (ball.pull_in(start.double()) if ball else start).float()
+        self.offer(problem, samples, descend(margin, box, start, steps, first, ball and ball.to(torch.float32)))
 
 
 def _inside(points: Tensor, box: Interval) -> Tensor:

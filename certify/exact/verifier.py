@@ -1,7 +1,8 @@
-"""Deterministic certification of a classifier in an ℓ∞ ball."""
+"""Deterministic certification of a classifier in a ball, or under changes of lighting."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from math import inf
 from numbers import Real
 from time import monotonic
@@ -11,12 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from certify.bounds.ball import Ball
 from certify.certifier import Certifier, check_labels, device_of, pixels
 from certify.errors import InputError
-from certify.exact.cascade import Cascade, Method, Queries
+from certify.exact.cascade import Cascade, Method, Queries, Search
+from certify.exact.lighting import Lighting
 from certify.exact.pool import Pool, fair_share
 from certify.exact.problem import Specification
-from certify.exact.searches import Bisection, Descent, Search
+from certify.exact.searches import Bisection, Descent, Inquiry
+from certify.exact.smt import check_size
 from certify.exact.stages import Stages
 from certify.graph.lowering import replay
 from certify.graph.values import Interval
@@ -24,12 +28,14 @@ from certify.records import Record
 
 Objective = Literal["decide", "margin", "radius"]
 Solver = Literal["cbc", "highs"]
+Norm = Literal["inf", "2", "1"]
 
+_UNABLE: dict[str, tuple[Method, ...]] = {"2": ("exact", "lp", "smt"), "1": ("smt",)}
 _GROUP = 512  # samples that go through their rounds of ε together
 
 
 class Verifier(Certifier):
-    """Proves or refutes that a network keeps its label within ℓ∞ distance `eps` of an image, inside [0, 1].
+    """Proves or refutes that a network keeps its label within distance `eps` of an image, inside [0, 1].
 
     `certified` means that the label's logit exceeds every other on that whole set, in real arithmetic, by more than
     an estimate of float32's rounding error. It assumes that float64 bounds are exact and, for `lp` and `exact`, that
@@ -38,8 +44,14 @@ class Verifier(Certifier):
 
     Args:
         eps: In pixel units. With several, the verdict speaks of the largest, and `radius` is the largest proved.
-            For the objective `radius` it is where the search ends, 1 by default.
-        method: The last resort: intervals, CROWN with optimised slopes, the triangle LP, or the MILP.
+            For the objective `radius` it is where the search ends; by default it covers all images.
+        method: The last resort: intervals, CROWN with optimised slopes, the triangle LP, the MILP together with
+            branching, or z3. `smt` proves a positive margin in exact arithmetic, however small, and so allows for no
+            rounding in the model's own run.
+        norm: Of the distance. `lp` and `exact` take `inf` and `1`; `smt` takes `inf`.
+        brightness: In place of `eps`, the range of b in x′ = clip(c·x + b).
+        contrast: The range of c.
+        search: What `exact` does with the samples that bounds leave open. `auto` chooses for each.
         objective: `decide` stops at the margin's sign, `margin` finds its least value, and `radius` the least
             distortion that changes the prediction.
         target: For the objective `margin`, the one class that the margin is against. The verdict covers all classes.
@@ -56,6 +68,10 @@ class Verifier(Certifier):
         eps: float | Sequence[float] | None = None,
         *,
         method: Method = "exact",
+        norm: Norm = "inf",
+        brightness: Sequence[float] | None = None,
+        contrast: Sequence[float] | None = None,
+        search: Search = "auto",
         objective: Objective = "decide",
         target: int | None = None,
         solver: Solver = "cbc",
@@ -69,13 +85,27 @@ class Verifier(Certifier):
             ("method", method, Method),
             ("objective", objective, Objective),
             ("solver", solver, Solver),
+            ("norm", str(norm), Norm),
+            ("search", search, Search),
         ):
             if value not in get_args(kind):
                 raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
-        eps = 1.0 if eps is None and objective == "radius" else eps
+        self.norm, self.search = str(norm), search
+        if method in (unable := _UNABLE.get(self.norm, ())):
+            others = " or ".join(name for name in get_args(Method) if name not in unable)
+            raise InputError(f"the method {method} cannot express norm {norm}; use {others}" + ", lipschitz or smoothing" * (self.norm == "2"))
+        if method == "smt" and objective != "decide":
+            raise InputError("the method smt takes only the objective decide")
+        if method == "smt" and not find_spec("z3"):
+            raise InputError("the method smt needs z3; run `pip install z3-solver`, or install certlight's extra smt")
+        self.lighting = None if brightness is None and contrast is None else Lighting.of(brightness, contrast)
+        if self.lighting and (eps is not None or self.norm != "inf" or objective == "radius" or target is not None):
+            raise InputError("brightness and contrast go without eps, norm, target and the objective radius")
+        most = 1.0 if self.norm == "inf" else 1e6
+        eps = 0.0 if self.lighting else most if eps is None and objective == "radius" else eps
         values: Any = [eps] if isinstance(eps, Real) else eps or []
-        if not values or not all(isinstance(value, Real) and 0 <= float(value) <= 1 for value in values):
-            raise InputError(f"eps must be given, in pixel units from 0 to 1, such as 0.1 or 2/255; got {eps}")
+        if not values or not all(isinstance(value, Real) and 0 <= float(value) <= most for value in values):
+            raise InputError(f"eps must be given, in pixel units from 0 to {most:g}, such as 0.1 or 2/255; got {eps}")
         if len(values) > 1 and objective != "decide":
             raise InputError(f"the objective {objective} takes one eps")
         if target is not None and (objective != "margin" or target < 0):
@@ -90,8 +120,11 @@ class Verifier(Certifier):
         self._pool: Pool | None = None
 
     def settings(self) -> dict[str, Any]:
-        names = ("method", "objective", "target", "solver", "attack", "timeout", "seed")
-        return {"eps": list(self.eps) if len(self.eps) > 1 else self.eps[0]} | {n: getattr(self, n) for n in names}
+        names = ("method", "norm", "search", "objective", "target", "solver", "attack", "timeout", "seed")
+        threat: dict[str, Any] = {"eps": list(self.eps) if len(self.eps) > 1 else self.eps[0]}
+        if self.lighting:
+            threat = {"eps": None} | {name: list(ends) for name, ends in self.lighting._asdict().items()}
+        return threat | {name: getattr(self, name) for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pool": None}
@@ -106,16 +139,28 @@ class Verifier(Certifier):
         return self._pool
 
     def _check(self, model: nn.Module, x: Tensor) -> None:
-        Stages(model, x, strict=True, seed=self.seed)
+        self._stages(model, x)
+
+    def _stages(self, model: nn.Module, x: Tensor) -> Stages:
+        stages = Stages(model, x, strict=True, seed=self.seed)
+        if self.method == "smt":
+            check_size(stages.graph)
+        return stages
 
     def _records(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
         deadline = monotonic() + (self.budget or inf)
-        stages = Stages(model, pixels(x[:2], device_of(model)), strict=True, seed=self.seed)
+        stages = self._stages(model, pixels(x[:2], device_of(model)))
         (classes,) = stages.graph.nodes[-1].shape
         check_labels(y, classes)
         if self.target is not None and self.target >= classes:
             raise InputError(f"target is {self.target}, but the network has {classes} classes")
-        cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline)
+        cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline, self.search)
+        if self.lighting:
+            for row, sample in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
+                image, specification = pixels(x[row], device_of(model)), _specification(y[row, None], classes, None, device_of(model))
+                inquiry = Descent(*sample, self.timeout, inf)
+                yield self.lighting.certify(cascade, image, specification, inquiry, self.objective == "margin")
+            return
         one_round = len(self.eps) == 1 and self.objective != "radius" and self.target is None
         size = len(x) if one_round else _GROUP
         for group in (slice(start, start + size) for start in range(0, len(x), size)):
@@ -127,18 +172,18 @@ class Verifier(Certifier):
 
     def _search(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
         """Each round asks about the next ε of every sample whose search goes on."""
-        searches: dict[int, Search] = {}
+        searches: dict[int, Inquiry] = {}
         for key, row in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
             bisect = self.objective == "radius"
             searches[key] = (
-                Bisection(*row, self.timeout, ceiling=self.eps[0])
+                Bisection(*row, self.timeout, float(self.norm), ceiling=self.eps[0])
                 if bisect
-                else Descent(*row, self.timeout, values=self.eps)
+                else Descent(*row, self.timeout, float(self.norm), values=self.eps)
             )
         while searches:
             asked = {key: (search.next_eps() or 0.0, search.limit()) for key, search in searches.items()}
             minimise = self.objective == "margin" and self.target is None
-            for finding in cascade.run(_queries(cascade, x, y, asked, None), minimise):
+            for finding in cascade.run(_queries(cascade, x, y, asked, None, self.norm), minimise):
                 search = searches[finding.key]
                 search.note(finding, asked[finding.key][0], pixels(x[finding.key], torch.device("cpu")))
                 if search.next_eps() is None:
@@ -148,7 +193,7 @@ class Verifier(Certifier):
         """Each sample's margins against the target alone. A sample of that class has none."""
         margins: dict[int, Any] = {index: {"margin_lower": None, "margin_upper": None} for index in indices}
         asked = {key: (self.eps[0], self.timeout) for key, label in enumerate(y.tolist()) if label != self.target}
-        for finding in cascade.run(_queries(cascade, x, y, asked, self.target), minimise=True):
+        for finding in cascade.run(_queries(cascade, x, y, asked, self.target, self.norm), minimise=True):
             margins[indices[finding.key]] = {"margin_lower": finding.lower, "margin_upper": finding.upper}
         return margins
 
@@ -169,16 +214,21 @@ def _predictions(cascade: Cascade, x: Tensor) -> list[int]:
 
 
 def _queries(
-    cascade: Cascade, x: Tensor, y: Tensor, asked: dict[int, tuple[float, float]], target: int | None
+    cascade: Cascade, x: Tensor, y: Tensor, asked: dict[int, tuple[float, float]], target: int | None, norm: str
 ) -> Iterator[Queries]:
     """Batches for the samples in `asked`, which gives each one's ε and seconds."""
     device, (classes,) = device_of(cascade.stages.model), cascade.stages.graph.nodes[-1].shape
     size = min(cascade.batch_size(device), max(1, 2**22 // classes**2))
     for keys in torch.tensor(list(asked), dtype=torch.long).split(size) if asked else ():
-        images, labels = pixels(x[keys], device).double(), y[keys].to(device)[:, None]
+        images = pixels(x[keys], device).double()
         eps, limit = images.new_tensor([asked[key] for key in keys.tolist()]).unbind(1)
-        others = torch.arange(classes - 1, device=device)
-        rivals = others + (others >= labels) if target is None else torch.full_like(labels, target)
-        rows = (F.one_hot(labels, classes) - F.one_hot(rivals, classes)).double()[:, :, None]
         box = Interval.around(images, eps.view(-1, *[1] * (images.dim() - 1)))
-        yield Queries(keys.to(device), images, box, Specification(rows, torch.zeros_like(rows[..., 0])), limit)
+        ball = None if norm == "inf" else Ball(images, eps, int(norm))
+        yield Queries(keys.to(device), images, box, _specification(y[keys], classes, target, device), limit, ball)
+
+
+def _specification(y: Tensor, classes: int, target: int | None, device: torch.device) -> Specification:
+    labels, others = y.to(device)[:, None], torch.arange(classes - 1, device=device)
+    rivals = others + (others >= labels) if target is None else torch.full_like(labels, target)
+    rows = (F.one_hot(labels, classes) - F.one_hot(rivals, classes)).double()[:, :, None]
+    return Specification(rows, torch.zeros_like(rows[..., 0]))

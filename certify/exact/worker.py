@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from certify.errors import first_line
-from certify.exact.program import Program, Rows, Solution
+from certify.exact.program import Formula, Program, Rows, Solution
 
 
 def _each(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -24,8 +24,9 @@ def _each(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def _check_feasible(program: Program) -> None:
-    """Run the box's centre through the program. With a feasible point known, "infeasible" can only mean the cutoff."""
-    point = np.concatenate([[1.0], np.full(program.inputs, 0.5), np.zeros(len(program.lower))])
+    """Run the centre through the program. With it feasible, "infeasible" can only come of the cutoff or the splits."""
+    centre = program.ball.centre if program.ball else np.full(program.inputs, 0.5)
+    point = np.concatenate([[1.0], centre, np.zeros(len(program.lower))])
     rows = zip(_each(program.preactivations), program.lower, program.upper, strict=True)
     for j, ((columns, values), lower, upper) in enumerate(rows):
         p, slack = values @ point[columns], 1e-9 * (upper - lower)
@@ -48,14 +49,21 @@ def _build(program: Program) -> tuple[Any, list[Any]]:
         terms = dict(zip(variables[columns[free]], values[free].tolist(), strict=True)) | extra
         model.add_constr(mip.LinExpr(expr=terms, const=float(values[~free].sum()), sense=sense))
 
-    rows = zip(
-        _each(program.preactivations), program.lower, program.upper, variables[1 + program.inputs :], strict=True
-    )
-    for (columns, values), lower, upper, z in rows:
+    inputs, outputs = list(variables[1 : 1 + program.inputs]), variables[1 + program.inputs :]
+    if program.ball:
+        distances = [model.add_var() for _ in inputs]
+        for x, distance, centre in zip(inputs, distances, program.ball.centre.tolist(), strict=True):
+            model.add_constr(distance - x >= -centre)
+            model.add_constr(distance + x >= centre)
+        model.add_constr(mip.LinExpr(distances, program.ball.width.tolist(), -program.ball.radius, "<"))
+    rows = zip(_each(program.preactivations), program.lower, program.upper, program.side, outputs, strict=True)
+    for (columns, values), lower, upper, side, z in rows:
         # Big-M with one long row: p = u·z + l·s, z ≤ a, s ≤ 1 − a. The row is scaled to the neuron's range.
         s, width = model.add_var(ub=1), upper - lower
         constrain(columns, values / width, {z: -upper / width, s: -lower / width}, "=")
-        if program.relax:
+        if side:
+            model.add_constr((s if side > 0 else z) <= 0)
+        elif program.relax:
             model.add_constr(z + s <= 1)
         else:
             a = model.add_var(var_type=mip.BINARY)
@@ -67,7 +75,7 @@ def _build(program: Program) -> tuple[Any, list[Any]]:
     for columns, values in _each(program.objective):
         constrain(columns, values, {margin: -1.0}, "<")
     model.objective = mip.minimize(margin)
-    return model, list(variables[1 : 1 + program.inputs])
+    return model, inputs
 
 
 CUTS, PUMP = int(os.environ.get("CUTS", 0)), int(os.environ.get("PUMP", 0))
@@ -78,14 +86,14 @@ def solve(program: Program) -> Solution:
     from mip import OptimizationStatus as Status
 
     _check_feasible(program)
-    linear = program.relax or not len(program.lower)
+    linear = program.relax or bool(program.side.all())
     # The first solution under the cutoff usually settles the matter. If it is a near tie, look for the best.
     for limit in (1, INT_MAX) if np.isfinite(program.enough) and not linear else (INT_MAX,):
         model, inputs = _build(program)  # afresh: a second solve keeps the limits and values of the first
         if not linear:
             model.cutoff = program.cutoff
         status = model.optimize(max_solutions=limit)
-        if status in (Status.INFEASIBLE, Status.INT_INFEASIBLE, Status.CUTOFF) and not linear:
+        if status in (Status.INFEASIBLE, Status.INT_INFEASIBLE, Status.CUTOFF) and (not linear or program.side.any()):
             return Solution(bound=program.cutoff)
         if status not in (Status.OPTIMAL, Status.FEASIBLE):
             continue
@@ -102,7 +110,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # CBC prints even when told not to
-    programs: queue.SimpleQueue[Program] = queue.SimpleQueue()
+    programs: queue.SimpleQueue[Program | Formula] = queue.SimpleQueue()
 
     def listen() -> None:
         try:
@@ -115,7 +123,12 @@ def main() -> None:
     while True:
         program = programs.get()
         try:
-            solution = solve(program)
+            if isinstance(program, Formula):
+                from certify.exact.rationals import decide
+
+                solution = decide(program)
+            else:
+                solution = solve(program)
         except Exception as error:
             solution = Solution(failure=f"the solver failed: {first_line(error)}")
         pickle.dump(solution, answers)
