@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jsonargparse import Namespace
 
 from certify.errors import InputError, first_line
-from train.commands import methods
+from train.commands import importing, methods
 from train.commands.parsing import Parser, count, number, numbers, span
 
 if TYPE_CHECKING:
@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 def parser() -> Parser:
     result = Parser(
         prog="certlight certify",
+        usage="%(prog)s MODEL [OPTIONS]",
         description="Certify a model on test samples. An option that is left out takes the value that the "
         "checkpoint's run tracked with, or else the one in brackets. Run the same command again to resume.",
     )
     add = result.add_argument
-    add("model", help="a .ckpt, an .onnx file, or a state dict with --network")
+    add("model", metavar="MODEL", help="a .ckpt, an .onnx file, or a state dict with --network")
     add("--method", choices=list(methods.METHODS), help="[what the run tracked, and what --eps or --sigma implies]")
     add("--network", metavar="CLASS", help="the class path of a state dict's network, or of your own LightningModule")
     add("--trust", action="store_true", help="let the checkpoint import and run code that is not certlight's")
@@ -48,7 +49,7 @@ def parser() -> Parser:
 
     add = result.add_argument_group("Methods exact, smt, lp, crown and ibp, for the network itself").add_argument
     add("--objective", choices=["decide", "margin", "radius"], help="the verdict, least margin or distortion [decide]")
-    add("--target", type=int, metavar="CLASS", help="certify against this class only [all]")
+    add("--target", type=int, metavar="CLASS", help="with --objective margin: the one class that it is against [all]")
     add("--solver", choices=["cbc", "highs"], help="[cbc]")
     add("--search", choices=["auto", "milp", "branching"], help="the exact method's last stage [auto]")
     add("--attack", type=bool, help="look for counterexamples by gradient descent first [true]")
@@ -84,6 +85,7 @@ def main(argv: list[str]) -> None:
         methods.check_options([args.method], given)
     if not 0 <= (args.seed or 0) < 2**32:
         raise InputError(f"--seed {args.seed} is out of range; give a whole number from 0 to {2**32 - 1}")
+    args.model = str(Path(args.model).expanduser())
     if not Path(args.model).is_file():
         raise InputError(f"{args.model} is not a file; give the path of a .ckpt or an .onnx file")
     if (args.devices or 1) > (most := max(8, os.cpu_count() or 1)):
@@ -103,9 +105,10 @@ class Job:
         self.args, self.given = args, given
 
     def __call__(self, team: Team) -> None:
-        from train.commands.inputs import import_loader
+        with importing():
+            from train.commands.inputs import import_loader
 
-        import_loader(Path(self.args.model))
+            import_loader(Path(self.args.model))
         with ExitStack() as stack:
             team.agree(partial(self._load, team, stack))
             if not team.rank:
@@ -141,9 +144,7 @@ class Job:
                     self._certify(team, certifier, folder)
             except OSError as error:
                 raise OSError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
-        say(
-            f"{inputs.model['name']} on {inputs.data['samples']} of {inputs.data['size']} samples of {inputs.data['name']}"
-        )
+        say(inputs.model["name"] + " on {samples} of {size} samples of {name}".format(**inputs.data))
         for method in settings:
             print_results(method, folder.summary["methods"][method], folder.records[method].values())
         if len({method in SMOOTHED for method in settings}) > 1:

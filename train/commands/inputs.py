@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,42 +21,41 @@ from certify.errors import InputError
 from certify.exact.pool import fair_share
 from certify.records import Record
 from datamodules.files import class_names
+from datamodules.sources import NAMES, canonical
+from train.checkpoints import Checkpoint, import_from_here, load_checkpoint, load_test_data, names_class
 from train.commands.parsing import choose_samples
 
 CPU = torch.device("cpu")
 
 
-@dataclass
 class Inputs:
     """A network, with the chosen samples of a test split.
 
     Attributes:
-        images: The chosen samples, as the data set holds them.
-        x: The same, in the layout that the network takes.
+        run: What the model's file says of its training.
+        x: The samples, in the layout that the network takes.
         indices: Their positions in the split, ascending.
         model, data: What `summary.json` says of them.
-        tracked, sigma, noise: What a checkpoint says of its run.
     """
 
-    network: nn.Module
-    images: Tensor
-    x: Tensor
-    y: Tensor
-    indices: list[int]
-    model: dict[str, Any]
-    data: dict[str, Any]
-    tracked: list[dict[str, Any]] = field(default_factory=list)
-    sigma: float | None = None
-    noise: str | None = None
+    def __init__(
+        self,
+        run: Checkpoint,
+        images: Tensor,
+        y: Tensor,
+        indices: list[int],
+        model: dict[str, Any],
+        data: dict[str, Any],
+    ) -> None:
+        self.run, self.network, self.indices, self.model, self.data = run, run.network, indices, model, data
+        fit = getattr(self.network, "fit_images", lambda images: images)  # an ONNX file may want another layout
+        self.x, self.y, self._images = fit(images), y, images
+        self._rows = {index: row for row, index in enumerate(indices)}
+        places = torch.arange(images[0].numel()).view(images[:1].shape)
+        self._back = fit(places).flatten().argsort().view(images[0].shape).numpy()
 
     def image(self, index: int) -> np.ndarray:
-        return pixels(self.images[self._rows[index]], CPU).numpy()
-
-    def __post_init__(self) -> None:
-        self._rows = {index: row for row, index in enumerate(self.indices)}
-        self._order = torch.arange(self.images[0].numel()).view(self.images[:1].shape)
-        if self.x is not self.images:
-            self._order = self.network.fit_images(self._order)  # type: ignore[operator]
+        return pixels(self._images[self._rows[index]], CPU).numpy()
 
     def check_classes(self, target: int | None) -> None:
         """The certifiers check this too, but only once the result folder exists."""
@@ -70,13 +69,9 @@ class Inputs:
     def stream(self, certifier: Certifier, indices: list[int]) -> Iterator[Record]:
         """Records for some of the samples, with counterexamples in the data set's layout."""
         rows = [self._rows[index] for index in indices] if indices != self.indices else slice(None)
-        back = self._order.flatten().argsort().numpy()
         for record in certifier.stream(self.network, self.x[rows], self.y[rows], indices):
-            if record.counterexample is not None:
-                record = replace(
-                    record, counterexample=record.counterexample.ravel()[back].reshape(self.images[0].shape)
-                )
-            yield record
+            found = record.counterexample
+            yield record if found is None else replace(record, counterexample=found.ravel()[self._back])
 
     def fingerprint(self, settings: dict[str, dict[str, Any]]) -> dict[str, str]:
         return {
@@ -98,47 +93,47 @@ def _is_onnx(path: Path) -> bool:
 
 def import_loader(path: Path) -> None:
     """The slow imports, which every rank can do while rank 0 loads."""
-    import_module("certify.graph.onnx_model" if _is_onnx(path) else "train.checkpoints")
+    if _is_onnx(path):
+        import_module("certify.graph.onnx_model")
+
+
+def _load_model(args: Namespace) -> tuple[Checkpoint, str]:
+    """The model, and the hash of its layers and weights."""
+    path = Path(args.model)
+    if not _is_onnx(path):
+        checkpoint = load_checkpoint(path, trust=args.trust, network=args.network)
+        return checkpoint, _sha256(*_identity(checkpoint.network))
+    import onnx
+
+    from certify.graph.onnx_model import load_onnx
+
+    if args.network:
+        raise InputError("--network is for a state dict or a checkpoint; an ONNX file holds its own network")
+    if not args.data:
+        raise InputError(f"{path} does not say what to certify it on; give --data NAME, FILE.npz or FOLDER")
+    import_from_here()
+    # Hashed as loaded, and not as a file, so that external weights count.
+    return Checkpoint(load_onnx(path)), _sha256(onnx.load(path, format="protobuf").SerializeToString())
 
 
 def load_inputs(args: Namespace, device: torch.device) -> Inputs:
-    path, run = Path(args.model), {}
-    network: nn.Module
-    if _is_onnx(path):
-        import onnx
-
-        from certify.graph.onnx_model import load_onnx
-        from datamodules.sources import load_split
-
-        if args.network:
-            raise InputError("--network is for a state dict or a checkpoint; an ONNX file holds its own network")
-        if not args.data:
-            raise InputError(f"{path} does not say what to certify it on; give --data NAME, FILE.npz or FOLDER")
-        network = onnx_model = load_onnx(path)
-        weights = _sha256(onnx.load(path, format="protobuf").SerializeToString())  # with any external weights
-        (images, y), source = load_split(args.data, "test", data_dir=args.data_dir), args.data
-    else:
-        from train.checkpoints import load_checkpoint, load_test_data
-
-        checkpoint = load_checkpoint(path, trust=args.trust, network=args.network)
-        network, weights = checkpoint.network, _sha256(*_identity(checkpoint.network))
-        images, y = load_test_data(checkpoint, data=args.data, data_dir=args.data_dir)
-        source = args.data or (checkpoint.data or {}).get("data") or "the run's data"
-        run = {"tracked": checkpoint.tracked, "sigma": checkpoint.sigma, "noise": checkpoint.noise}
+    checkpoint, weights = _load_model(args)
+    images, y = load_test_data(checkpoint, data=args.data, data_dir=args.data_dir)
+    source = args.data or (checkpoint.data or {})["data"]
     size = len(images)
     indices = choose_samples(size, args.samples, args.indices, args.seed or 0)
     if not indices:
         raise InputError(f"{source} has no test samples; give other --data")
     images, y = images[indices], y[indices]
-    x = onnx_model.fit_images(images) if _is_onnx(path) else images
     data = {
-        "name": str(source),
+        "name": source,
         "sha256": _sha256(json.dumps(indices), images, y.long()),
         "size": size,
         "samples": len(indices),
-        "classes": class_names(source),
+        "classes": None if names_class(source) or canonical(source) in NAMES else class_names(source),
     }
-    return Inputs(network.to(device), images, x, y, indices, {"name": str(path), "sha256": weights}, data, **run)
+    checkpoint.network.to(device)
+    return Inputs(checkpoint, images, y, indices, {"name": args.model, "sha256": weights}, data)
 
 
 def _identity(network: nn.Module) -> Iterable[str | Tensor]:

@@ -58,7 +58,7 @@ def check_options(names: list[str], given: dict[str, Any]) -> None:
 
 def choose_certifiers(name: str | None, given: dict[str, Any], inputs: Inputs) -> list[Certifier]:
     """The named method, or else those that the run tracked and those that `--eps` or `--sigma` ask for."""
-    names = [name] if name else list(dict.fromkeys(entry["method"] for entry in inputs.tracked))
+    names = [name] if name else list(dict.fromkeys(entry["method"] for entry in inputs.run.tracked))
     if unknown := set(names) - METHODS.keys():
         raise InputError(f"the run tracked {', '.join(sorted(unknown))}, which this version lacks; give --method")
     for option, implied in _IMPLIES.items():
@@ -81,9 +81,9 @@ def choose_certifiers(name: str | None, given: dict[str, Any], inputs: Inputs) -
 def _inherited(name: str, inputs: Inputs) -> dict[str, Any]:
     """What the run says about a method: its training noise, then kindred methods' settings, then the method's own."""
     method, settings = METHODS[name], {}
-    if "sigma" in method.needs and inputs.sigma:
-        settings = {"sigma": inputs.sigma, "noise": inputs.noise}
-    for entry in sorted(inputs.tracked, key=lambda entry: entry["method"] == name):
+    if "sigma" in method.needs and inputs.run.sigma:
+        settings = {"sigma": inputs.run.sigma, "noise": inputs.run.noise}
+    for entry in sorted(inputs.run.tracked, key=lambda entry: entry["method"] == name):
         if entry["method"] in METHODS and METHODS[entry["method"]].needs == method.needs:
             keys = method.options if entry["method"] == name else method.inherits
             settings |= {key: value for key, value in entry["settings"].items() if key in keys}
@@ -113,7 +113,7 @@ def norm_of(certifier: Certifier) -> str:
 
 def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
     """What the summary says of a method, beside its settings."""
-    tracked = (entry.get("radii") or [] for entry in inputs.tracked if entry["method"] == certifier.method)
+    tracked = (entry.get("radii") or [] for entry in inputs.run.tracked if entry["method"] == certifier.method)
     facts = {
         "norm": norm_of(certifier),
         "max_radius": getattr(certifier, "max_radius", None),
@@ -126,13 +126,13 @@ def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
 
 def noise_warning(certifier: Certifier, inputs: Inputs) -> str | None:
     settings = certifier.settings()
-    if "sigma" not in settings or inputs.sigma is None:
+    if "sigma" not in settings or inputs.run.sigma is None:
         return None
     # The discretised Gaussian stands in for the Gaussian.
-    kinds = {"gaussian" if noise in ("discrete", None) else noise for noise in (inputs.noise, settings["noise"])}
-    if settings["sigma"] == inputs.sigma and len(kinds) == 1:
+    kinds = {"gaussian" if noise in ("discrete", None) else noise for noise in (inputs.run.noise, settings["noise"])}
+    if settings["sigma"] == inputs.run.sigma and len(kinds) == 1:
         return None
     return (
-        f"warning: the network was trained with {inputs.noise} noise of σ = {inputs.sigma:g}, but is certified with "
+        f"warning: the network was trained with {inputs.run.noise} noise of σ = {inputs.run.sigma:g}, but is certified with "
         f"{settings['noise']} noise of σ = {settings['sigma']:g}; the certificates hold, but are likely to be weaker"
     )

@@ -1,20 +1,28 @@
 """Command-line values as people type them, and a parser whose errors are one line. Imports no torch."""
 
 import re
-from argparse import ArgumentTypeError
+from argparse import SUPPRESS, Action, ArgumentTypeError
 from fractions import Fraction
 from typing import Any, NoReturn
 
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from certify.errors import InputError
+
+
+class _Help(DefaultHelpFormatter):
+    """Leaves out the types, which would show as function objects, and defaults that say nothing."""
+
+    def _get_help_string(self, action: Action) -> str:
+        silent = action.default is None or action.default is False or action.default == SUPPRESS
+        return (action.help or "") + ("" if silent else " [%(default)s]")
 
 
 class Parser(ArgumentParser):
     """Raises `InputError` in place of printing the usage and exiting."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+        super().__init__(*args, **{"allow_abbrev": False, "formatter_class": _Help, **kwargs})
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -2/255 for an option
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:

@@ -63,7 +63,8 @@ def hard(tmp_path_factory):
         z = logits.clip(0)
     np.savez(folder / "data.npz", x=x, y=(logits.argmax(1) + (np.arange(60) % 10 == 0)) % 3)
     model = _save_mlp(folder / "hard.onnx", layers, (1, 4, 4))
-    return ["certify", model, "--data", folder / "data.npz", "--eps", "0.08", "--attack", "false", "--workers", "1"]
+    options = ["--eps", "0.08", "--attack", "false", "--search", "milp", "--workers", "1"]
+    return ["certify", model, "--data", folder / "data.npz", *options]
 
 
 @pytest.fixture

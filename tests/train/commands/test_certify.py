@@ -53,8 +53,10 @@ def test_counterexamples_are_saved_in_the_layout_of_the_data(cli, linear, rows, 
             assert (file["counterexample"].ravel() @ linear.w + linear.b < 0) != linear.y[index]
 
 
-@pytest.mark.parametrize("method", ["exact", "lp", "crown", "ibp"])
+@pytest.mark.parametrize("method", ["exact", "smt", "lp", "crown", "ibp"])
 def test_several_eps(cli, linear, method):
+    if method == "smt":
+        pytest.importorskip("z3")
     cli(*linear.command, "--method", method, "--eps", "0.06", "0.01,0.03", "--out", "out")
     table = summary()["methods"][method]["totals"]["by_radius"]
     assert [row["radius"] for row in table] == [0.01, 0.03, 0.06]
@@ -62,6 +64,36 @@ def test_several_eps(cli, linear, method):
         assert row["certified"] == (linear.linf[~linear.wrong] > row["radius"]).sum()
         assert row["certified"] + row["falsified"] + row["unknown"] == 36
         assert method != "exact" or not row["unknown"]
+
+
+@pytest.mark.parametrize(("method", "norm"), [("crown", "2"), ("lipschitz", "2"), ("exact", "1")])
+def test_other_norms_follow_their_true_distances(cli, linear, method, norm):
+    out = cli(*linear.command, "--method", method, "--norm", norm, "--eps", 0.1, "--out", "out").out
+    assert f"the network itself, ℓ{norm}, ε = 0.1" in out and "∞" not in out
+    distances = linear.l2 if norm == "2" else linear.l2 * np.linalg.norm(linear.w) / np.abs(linear.w).max()
+    table = summary()["methods"][method]["totals"]["by_radius"]
+    assert 0.1 in [row["radius"] for row in table]
+    for row in table:
+        assert row["certified"] == (distances[~linear.wrong] > row["radius"]).sum()
+
+
+def test_lipschitz_needs_no_eps_and_gives_the_mean_distance(cli, linear):
+    cli(*linear.command, "--method", "lipschitz", "--out", "out")
+    entry = summary()["methods"]["lipschitz"]
+    assert entry["totals"]["mean_radius"] == pytest.approx((linear.l2 * ~linear.wrong).mean(), abs=1e-4)
+    assert entry["lipschitz_bound"] == pytest.approx(np.linalg.norm(linear.w), rel=1e-4)
+
+
+def test_lighting_follows_the_corners_of_its_ranges(cli, linear, rows):
+    out = cli(*linear.command, "--brightness", "-10/255", "10/255", "--contrast", 0.9, 1.1, "--out", "out").out
+    assert "brightness b from -0.0392157 to 0.0392157, contrast c from 0.9 to 1.1" in out and "ℓ" not in out
+    # Nothing is clipped, so the lead is linear in b and c.
+    corners = [c * linear.x.reshape(40, -1) + b / 255 for b in (-10, 10) for c in (0.9, 1.1)]
+    kept = np.all([(x @ linear.w + linear.b < 0) == linear.y for x in corners], axis=0)
+    truth = np.where(linear.wrong, "misclassified", np.where(kept, "certified", "falsified")).tolist()
+    assert [row["verdict"] for row in rows("out/exact.jsonl")] == truth and len(set(truth)) == 3
+    counts = {verdict: truth.count(verdict) for verdict in ("certified", "falsified", "unknown")}
+    assert summary()["methods"]["exact"]["totals"]["by_radius"] == [{"radius": None, **counts}]
 
 
 def test_objectives_radius_and_margin(cli, linear, rows):
@@ -178,9 +210,13 @@ def test_other_weights_a_held_lock_and_foreign_files_are_refused(cli, linear, sa
         ("--eps 1/0", "not a number"),
         ("--eps 0,1", "decimal comma"),
         ("--eps 0.1 --epz 2", "--epz"),
-        ("--eps 0.1 --method lipschitz", "lipschitz"),
-        ("--eps 0.1 --method smt", "smt"),
-        ("--eps 0.1 --norm 2", "--norm 2"),
+        ("--eps 0.1 --method magic", "magic"),
+        ("--eps 0.1 --norm 2", "crown"),
+        ("--method lipschitz --norm inf", "--norm inf"),
+        ("--eps 0.1 --brightness -0.1 0.1", "without eps"),
+        ("--brightness 0.1 -0.1", "brightness"),
+        ("--brightness 0.1", "2 arguments"),
+        ("--contrast a b", "not a number"),
         ("--sigma 0.1 --norm 1", "laplace"),
         ("--eps 0.1 --n 100", "--n does not apply"),
         ("--method smoothing", "--sigma"),
@@ -240,7 +276,7 @@ for argv in (["--help"], ["certify", "--help"], ["report", "--help"]):
 import train.report.sources, train.report.tables
 assert "torch" not in sys.modules
 main({list(map(str, linear.command))} + ["--eps", "0.01", "--out", {str(Path("out").resolve())!r}])
-assert not {{"pytorch_lightning", "torchmetrics", "matplotlib", "torchvision"}} & sys.modules.keys()
+assert not {{"pytorch_lightning", "torchmetrics", "matplotlib", "torchvision", "scipy.stats"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -93,6 +93,20 @@ def test_the_page_stands_alone_and_its_tables_follow_the_true_distances(cli, lin
     assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
 
 
+def test_each_threat_gets_its_own_panel_and_row(cli, linear, drawn):
+    cli(*linear.command, "--eps", 0.02, "--out", "all/box")
+    cli(*linear.command, "--method", "lipschitz", "--out", "all/box")
+    cli(*linear.command, "--brightness", -0.05, 0.05, "--out", "all/light")
+    cli("report", "all", "--out", "report")
+    threats = {(row["name"], row["method"]): row["threat"] for row in table("accuracy")}
+    assert list(threats.values()) == ["ℓ∞", "ℓ2", "brightness and contrast"]
+    panels = {axes.get_xlabel(): [line.get_label().strip() for line in axes.lines] for axes in drawn["eps"].axes}
+    assert panels == {"ℓ∞ ε": ["box, exact"], "ℓ2 ε": ["box, lipschitz"]}
+    robust = np.abs(linear.linf * np.abs(linear.w).sum() / linear.w.sum()) > 0.05
+    assert drawn["lighting"].axes[0].patches[0].get_width() == pytest.approx(100 * (robust & ~linear.wrong).mean())
+    assert "brightness b from -0.05 to 0.05" in drawn["lighting"].texts[0].get_text()
+
+
 def test_runs_are_compared_epoch_by_epoch_with_the_band_of_unknowns(cli, drawn):
     write_run(Path("runs/a/version_0"), [["unknown", "falsified"], ["certified", "unknown"]], planned=2)
     write_run(Path("runs/b/version_0"), [["certified", "certified"]], planned=5)
