@@ -1,0 +1,29 @@
+# What bare `fit` runs: the small CNN on 4,000 digits that need no download, with both certificates at every epoch.
+seed_everything: 0
+data:
+  source: digits
+  batch_size: 50
+  shift: 1
+model:
+  network:
+    class_path: train.networks.CNN
+  objective:
+    class_path: train.objectives.Gaussian
+    init_args: {sigma: 0.25}
+  regularizers:
+    - class_path: train.regularizers.L1
+      init_args: {weight: 2e-5}
+    - class_path: train.regularizers.ReluStability
+      init_args: {weight: 2e-4, eps: 0.1, ramp: [0, 4]}
+    - class_path: train.regularizers.WeightPruning
+      init_args: {threshold: 1e-3}
+  optimizer:
+    class_path: torch.optim.Adam
+    init_args: {lr: 3e-3}
+trainer:
+  max_epochs: 20
+  callbacks:
+    - class_path: callbacks.ExactCertification
+      init_args: {eps: 0.1, samples: 100, budget: 3}
+    - class_path: callbacks.SmoothingCertification
+      init_args: {sigma: 0.25, radii: [0.25, 0.5], samples: 100, n: 500}

@@ -1,0 +1,259 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI, with recipes, safe checkpoints and one-line errors."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytorch_lightning as pl
+import torch
+import yaml
+from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from certify.errors import InputError, first_line
+from datamodules.images import ImageData
+from datamodules.sources import canonical
+from train import checkpoints, recipes, runs
+from train.module import Classifier
+
+_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
+_NOISE = (
+    ".*does not have many workers",
+    ".*LeafSpec",
+    ".*smaller than the logging interval",
+    ".*exists and is not empty",
+)
+
+
+def run(argv: Sequence[str]) -> None:
+    command, *words = argv
+    checkpoints.import_from_here()
+    with _plain_warnings():
+        with _as_input_errors():
+            cli = CLI(command, words)
+        try:
+            cli.execute()
+        except MisconfigurationException as error:
+            raise InputError(first_line(error)) from None
+        except SIGTERMException:
+            sys.exit(143)  # Lightning's own status is 0
+        except SystemExit as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # jsonargparse lists every member of a union that failed, and quotes whole values: the last reason is the one.
+        lines = [line.strip(" -") for line in message.splitlines()]
+        noise = (
+            "Expected a <class 'NoneType'>",
+            "Subtypes:",
+            "Errors:",
+            "Given value",
+            "Does not validate",
+            "Problem with",
+        )
+        reasons = dict.fromkeys(line[:200] for line in lines if line and not line.startswith(noise))
+        raise InputError(f"{' '.join(reasons)[:600]} (see `{self.prog} --help`)") from ex
+
+
+class CLI(LightningCLI):
+    """Settings come from `--config`, or else from the checkpoint, or else from the default recipe; options go on top."""
+
+    def __init__(self, command: str, words: list[str]) -> None:
+        self.command, self.words, self.name = command, words, "default"
+        self.saved: dict[str, Any] = {}
+        super().__init__(
+            Classifier,
+            pl.LightningDataModule,
+            subclass_mode_data=True,
+            save_config_kwargs={"overwrite": True},
+            seed_everything_default=0,
+            parser_class=_Parser,
+            parser_kwargs={"prog": f"certlight {command}", "description": self.__doc__},
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume from, or to evaluate.")
+        parser.add_argument("--trust", action="store_true", help="Let it import and run code that is not certlight's.")
+        parser.set_defaults({"data": {"class_path": "datamodules.ImageData"}, "trainer.enable_model_summary": False})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        options = list(_options(self.words))
+        given = dict(options)
+        configs = [recipes.find(value) for option, value in options if option == "--config" and value]
+        if path := given.get("--ckpt_path"):
+            self.saved = checkpoints.read(path, "--trust" in given)
+            if not isinstance(self.saved, dict) or checkpoints.KEY not in self.saved:
+                raise InputError(f"{path} was not written by `fit`; `certify {path} --network CLASS` takes other files")
+        elif self.command != "fit" and not any(option.endswith(("-h", "help", "print_config")) for option in given):
+            raise InputError(f"{self.command} needs trained weights; give --ckpt_path FILE")
+        bases = [recipes.read(path) for path in configs]
+        if configs:
+            self.name = configs[0].stem
+        if not any("network" in (base.get("model") or {}) for base in bases):
+            bases.insert(0, self._base("--trust" in given))
+        words = [f"--config={json.dumps(base, default=str)}" for base in bases]
+        for option, value in options:
+            if option == "--data" and value and not checkpoints.names_class(value):
+                option = "--data.source"
+            if value and recipes.FRACTION.match(value) and not option.endswith(("dir", "source", "path")):
+                value = repr(recipes.fraction(value))
+            if option != "--config" or not value:
+                words.append(option if value is None else f"{option}={value}")
+        self.config = parser.parse_args(words)
+        self.config.pop("config", None)
+        if self.config.ckpt_path != given.get("--ckpt_path"):
+            raise InputError("ckpt_path does not belong in a config file; give --ckpt_path on the command line")
+
+    def _base(self, trust: bool) -> dict[str, Any]:
+        if not (config := self.saved.get(checkpoints.KEY, {}).get("config")):
+            return recipes.read(recipes.find(str(recipes.SHIPPED / "default.yaml")))
+        # Where a run took place is no part of it: the checkpoint may have come from another machine.
+        left_out = _PLACEMENT if self.command == "fit" else (*_PLACEMENT, "logger")
+        config = config | {"trainer": {key: value for key, value in config["trainer"].items() if key not in left_out}}
+        if not trust:
+            checkpoints.check_trusted(config)
+        self.name = "resumed"
+        return config
+
+    def before_instantiate_classes(self) -> None:
+        data, network = self.config.data, self.config.model.network
+        if data.class_path in checkpoints.OWN_DATA:
+            data.init_args.source = canonical(data.init_args.source)
+            data.init_args.data_dir = str(Path(data.init_args.data_dir).expanduser().resolve())
+            self._data = ImageData(**data.init_args)
+            for key in ("shape", "classes"):
+                if network.class_path.startswith("train.") and network.get(f"init_args.{key}", 0) is None:
+                    network.init_args[key] = getattr(self._data, key)
+        if self.saved and (before := self.saved[checkpoints.KEY]["config"]):
+            self._check_same_run(before, self._settings())
+        self.path = Path(self.config.pop("ckpt_path") or "").expanduser() if self.saved else None
+        self.trust = self.config.pop("trust")
+
+    def after_instantiate_classes(self) -> None:
+        self.model.config = self._settings()
+        if isinstance(self.datamodule, ImageData) and self.config.data.class_path in checkpoints.OWN_DATA:
+            self.datamodule.splits = self._data.splits  # read once
+
+    def _settings(self) -> dict[str, Any]:
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        return {key: settings[key] for key in ("seed_everything", "trainer", "model", "data")}
+
+    def _check_same_run(self, before: dict[str, Any], now: dict[str, Any]) -> None:
+        """Lightning would let one side win silently."""
+        kept = ("seed_everything", "model.", "data.") if self.command == "fit" else ("model.network.",)
+        old, new = dict(_leaves(before)), dict(_leaves(now))
+        for key in sorted(old.keys() | new.keys()):
+            movable = key.endswith(".data_dir") or (
+                key.endswith(".source") and not Path(old.get(key, "")).exists() and Path(old.get(key, "")).is_absolute()
+            )
+            if key.startswith(kept) and old.get(key) != new.get(key) and not movable:
+                raise InputError(
+                    f"{key.replace('.init_args', '')} is {new.get(key)}, but the checkpoint was trained with "
+                    f"{old.get(key)}; leave it as it was, or start a new run without --ckpt_path"
+                )
+
+    def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
+        options = self.config_init.trainer
+        callbacks = (
+            options.callbacks if isinstance(options.callbacks, list) else list(filter(None, [options.callbacks]))
+        )
+        if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
+            callbacks = [*callbacks, runs.Progress()]
+        root = str(options.default_root_dir or "runs")
+        if self.command != "fit":
+            self.save_config_callback = None
+        elif options.enable_checkpointing is not False:
+            callbacks = callbacks + runs.checkpoints(callbacks, options.check_val_every_n_epoch or 1)
+        if options.logger in (None, True):
+            fitting = self.command == "fit"
+            kwargs["logger"] = runs.csv_logger(
+                root, self.name if fitting else self.command, self.path if fitting else None
+            )
+        return super().instantiate_trainer(callbacks=callbacks, default_root_dir=root, **kwargs)
+
+    def execute(self) -> None:
+        trainer, arguments = self.trainer, {"ckpt_path": self.path, "weights_only": not self.trust}
+        if self.command == "predict":
+            return self._predict(arguments)
+        if self.command == "fit" and self.path and isinstance(trainer.logger, CSVLogger):
+            runs.keep_history(trainer.logger, self.path, self.saved["epoch"], self.saved["global_step"])
+        if self.command != "fit":
+            arguments["verbose"] = False
+        with redirect_stdout(sys.stderr):
+            getattr(trainer, self.command)(self.model, datamodule=self.datamodule, **arguments)
+        if trainer.is_global_zero:
+            shown = {name: f"{float(value):.4g}" for name, value in sorted(trainer.callback_metrics.items())}
+            shown = {name: value for name, value in shown.items() if not name.startswith("train/")}
+            for callback in trainer.checkpoint_callbacks if self.command == "fit" else ():
+                if path := getattr(callback, "best_model_path", None):
+                    shown[f"{Path(path).stem} checkpoint"] = path
+            print("\n".join(f"{name:<34} {value}" for name, value in shown.items()))
+        return None
+
+    def _predict(self, arguments: dict[str, Any]) -> None:
+        """Prints the class of each test image, one a line."""
+        if self.trainer.world_size > 1:
+            raise InputError("predict prints the classes in order, from one device; give --trainer.devices 1")
+        with redirect_stdout(sys.stderr):
+            logits: Any = self.trainer.predict(self.model, datamodule=self.datamodule, **arguments)
+        print(*torch.cat(logits).argmax(1).tolist(), sep="\n")
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
+    """Each option with its value, whether `=` or a space parts them."""
+    words = list(words)
+    while words:
+        option, equals, value = words.pop(0).partition("=")
+        option = "--config" if option == "-c" else option
+        if equals:
+            yield option, value
+        elif option.startswith("--") and words and not words[0].startswith("--") and words[0] not in ("-c", "-h"):
+            yield option, words.pop(0)
+        else:
+            yield option, None
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    """While a run is put together, whatever a constructor objects to is in the settings."""
+    try:
+        yield
+    except (ValueError, MisconfigurationException, ModuleNotFoundError) as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, InputError):  # jsonargparse wraps what a constructor raises
+            cause = cause.__cause__
+        raise cause or InputError(" ".join(str(error).split())[:400]) from None
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Warnings as one line each, without Lightning's advertisements and its advice on loaders that are not slow."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        for pattern in _NOISE:
+            warnings.filterwarnings("ignore", pattern)
+        warnings.showwarning = lambda message, *_, **__: print(f"\nwarning: {message}", file=sys.stderr)
+        yield

@@ -1,0 +1,265 @@
+"""Objectives: what the network should classify correctly. ε and σ are in pixel units."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from certify.bounds.crown import crown_margins
+from certify.bounds.intervals import interval_margins
+from certify.errors import InputError
+from certify.graph.values import Interval
+from certify.smoothing.noise import make_noise
+from train.schedules import Ramp
+from train.step import Epsilon, Step, Term, eval_mode, not_negative
+
+
+class Objective(Term):
+    """A loss on the labels."""
+
+
+class Standard(Objective):
+    """Cross-entropy on the clean images."""
+
+    def loss(self, step: Step) -> Tensor:
+        return F.cross_entropy(step.forward(step.x), step.y)
+
+
+class Gaussian(Objective):
+    """Cross-entropy under noise that is fresh at every step and on every rank (Cohen et al. 2019).
+
+    Args:
+        sigma: The noise's standard deviation.
+        noise: gaussian, or another of the smoothing certificate's: laplace, uniform or discrete.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(self, sigma: float, noise: str = "gaussian", weight: float = 1.0) -> None:
+        super().__init__(weight)
+        self.noise = make_noise(noise, sigma)
+
+    def loss(self, step: Step) -> Tensor:
+        return F.cross_entropy(step.forward(self._noisy(step.x, 1)), step.y)
+
+    def _noisy(self, x: Tensor, m: int) -> Tensor:
+        """`m` noisy copies of the batch, one after another."""
+        return self.noise.perturb(torch.cat([x] * m)).to(x.dtype)
+
+
+class Consistency(Gaussian):
+    """Adds λ · mean KL(p̄ ‖ pᵢ) + η · H(p̄) over noisy copies, whose mean prediction is p̄ (Jeong and Shin 2020).
+
+    Args:
+        sigma: The noise's standard deviation.
+        lam: λ, the weight of the copies' disagreement.
+        eta: η, the weight of the entropy.
+        m: Copies of each image.
+        noise: As for `Gaussian`.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(
+        self, sigma: float, lam: float = 5.0, eta: float = 0.5, m: int = 2, noise: str = "gaussian", weight: float = 1.0
+    ) -> None:
+        super().__init__(sigma, noise, weight)
+        self.lam, self.eta, self.m = not_negative("lam", lam), not_negative("eta", eta), _at_least("m", m, 2)
+
+    def loss(self, step: Step) -> Tensor:
+        logits = step.forward(self._noisy(step.x, self.m)).float()
+        log_mean = _log_mean_softmax(logits, self.m)
+        each = logits.log_softmax(1).unflatten(0, (self.m, -1))
+        kl = (log_mean.exp() * (log_mean - each)).sum(2).mean()
+        entropy = -(log_mean.exp() * log_mean).sum(1).mean()
+        return F.cross_entropy(logits, step.y.repeat(self.m)) + self.lam * kl + self.eta * entropy
+
+
+class SmoothAdv(Gaussian):
+    """Cross-entropy under noise, at an ℓ2 attack on the noise-averaged prediction (Salman et al. 2019).
+
+    Args:
+        sigma: The noise's standard deviation.
+        eps: The attack's ℓ2 radius.
+        ramp: The epochs between which the radius rises from 0.
+        steps: Of the attack.
+        m: Noisy copies of each image. The attack and the loss use the same ones.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(
+        self, sigma: float, eps: float, ramp: Sequence[float] = (0, 0), steps: int = 2, m: int = 2, weight: float = 1.0
+    ) -> None:
+        super().__init__(sigma, "gaussian", weight)
+        self.radius, self.ramp = not_negative("eps", eps), Ramp(ramp)
+        self.steps, self.m = _at_least("steps", steps, 1), _at_least("m", m, 1)
+
+    def loss(self, step: Step) -> Tensor:
+        radius, x = self.radius * self.ramp(step.epoch), step.x
+        noise = self._noisy(torch.zeros_like(x), self.m)
+
+        def smoothed_loss(x: Tensor) -> Tensor:
+            return F.nll_loss(_log_mean_softmax(step.network(torch.cat([x] * self.m) + noise), self.m), step.y)
+
+        with eval_mode(step.network):
+            for _ in range(self.steps if radius else 0):
+                direction = F.normalize(_gradient(smoothed_loss, x).flatten(1), eps=1e-30).view(x.shape)
+                delta = x + 2 * radius / self.steps * direction - step.x
+                x = (step.x + delta.renorm(2, 0, radius)).clamp(0, 1)
+        return F.cross_entropy(step.forward(torch.cat([x] * self.m) + noise), step.y.repeat(self.m))
+
+
+class PGD(Objective):
+    """Cross-entropy at an ℓ∞ attack from a random start (Madry et al. 2018).
+
+    Args:
+        eps: The attack's radius.
+        ramp: The epochs between which the radius rises from 0.
+        steps: Of the attack.
+        step_size: As a share of the radius; by default 2.5 / steps.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(
+        self,
+        eps: float,
+        ramp: Sequence[float] = (0, 0),
+        steps: int = 8,
+        step_size: float | None = None,
+        weight: float = 1.0,
+    ) -> None:
+        super().__init__(weight)
+        self.eps, self.steps = Epsilon(eps, ramp), _at_least("steps", steps, 1)
+        self.step_size = 2.5 / steps if step_size is None else not_negative("step_size", step_size)
+
+    def loss(self, step: Step) -> Tensor:
+        return F.cross_entropy(step.forward(self.attack(step)), step.y)
+
+    def attack(self, step: Step) -> Tensor:
+        if not (eps := self.eps(step.epoch)):
+            return step.x
+        box = Interval.around(step.x, eps)
+        x = torch.lerp(*box, torch.rand_like(step.x))
+        with eval_mode(step.network):
+            for _ in range(self.steps):
+                gradient = _gradient(lambda x: F.cross_entropy(step.network(x), step.y, reduction="sum"), x)
+                x = x.add(gradient.sign(), alpha=self.step_size * eps).clamp_(*box)
+        return x
+
+
+class IBP(Objective):
+    """Cross-entropy on interval bounds of the margins, with the initialisation and warm-up of Shi et al. (2021).
+
+    Args:
+        eps: The radius.
+        ramp: The epochs between which the radius rises from 0. One that is too short makes the network collapse.
+        warmup: The weight of the penalties on growing bounds and on unbalanced ReLUs. It fades as the radius rises.
+        init: Whether to start from weights with standard deviation √(2π) / fan-in, which keep the bounds' width.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(
+        self, eps: float, ramp: Sequence[float] = (1, 21), warmup: float = 0.5, init: bool = True, weight: float = 1.0
+    ) -> None:
+        super().__init__(weight)
+        self.eps, self.warmup, self.init = Epsilon(eps, ramp), not_negative("warmup", warmup), init
+
+    def initialise(self, network: nn.Module) -> None:
+        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        for layer in layers[:-1] if self.init else ():
+            nn.init.normal_(layer.weight, std=math.sqrt(2 * math.pi) / layer.weight[0].numel())
+
+    def loss(self, step: Step) -> Tensor:
+        eps, fade = self.eps(step.epoch), self.warmup * (1 - self.eps.ramp(step.epoch))
+        if not fade:
+            return self._robust_loss(step, eps)
+        eps = max(eps, self.eps.full / 1000)  # the penalties compare widths, so they need a box that has one
+        return self._robust_loss(step, eps) + fade * _warmup_penalty(step, eps)
+
+    def _robust_loss(self, step: Step, eps: float) -> Tensor:
+        bounds = step.bounds(eps)
+        with step.float32():
+            return F.cross_entropy(-self._margins(step, bounds), step.y)
+
+    def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
+        return interval_margins(step.graph, bounds, step.y)
+
+
+class CrownIBP(IBP):
+    """IBP whose margins are CROWN's at the start of the ramp, and pass over to intervals (Zhang et al. 2020)."""
+
+    def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
+        margins, share = super()._margins(step, bounds), self.eps.ramp(step.epoch)
+        return torch.lerp(crown_margins(step.graph, bounds, step.y), margins, share) if 0 < share < 1 else margins
+
+
+class MTLIBP(IBP):
+    """α · IBP's loss + (1 − α) · PGD's (De Palma et al. 2024).
+
+    Args:
+        eps: The radius.
+        alpha: The share of IBP. Less gives more accuracy, and leaves more work to the verifier.
+        ramp: The epochs between which the radius rises from 0.
+        steps: Of the attack.
+        step_size: As a share of the attack's radius; by default 2.5 / steps.
+        attack_eps: The attack's radius, if it is not `eps`.
+        warmup: As for `IBP`.
+        init: As for `IBP`.
+        weight: Its factor in the loss.
+    """
+
+    name = "mtl_ibp"
+
+    def __init__(
+        self,
+        eps: float,
+        alpha: float,
+        ramp: Sequence[float] = (1, 21),
+        steps: int = 1,
+        step_size: float | None = None,
+        attack_eps: float | None = None,
+        warmup: float = 0.5,
+        init: bool = True,
+        weight: float = 1.0,
+    ) -> None:
+        super().__init__(eps, ramp, warmup, init, weight)
+        if not 0 <= alpha <= 1:
+            raise InputError(f"alpha is the share of the IBP loss, from 0 to 1; got {alpha}")
+        self.alpha, self.pgd = alpha, PGD(eps if attack_eps is None else attack_eps, ramp, steps, step_size)
+
+    def _robust_loss(self, step: Step, eps: float) -> Tensor:
+        adversarial = self.pgd.loss(step)  # first, so that the bounds use its batch statistics
+        return (1 - self.alpha) * adversarial + self.alpha * super()._robust_loss(step, eps)
+
+
+def _warmup_penalty(step: Step, eps: float, tolerance: float = 0.5) -> Tensor:
+    """Punishes a layer whose bounds are over twice as wide as the first's, or whose ReLUs are mostly on, or off."""
+    bounds = step.bounds(eps)
+    layers = [bounds[node] for node in step.relu_inputs()]
+    widths = [(upper - lower).mean() for lower, upper in layers]
+    penalty = bounds[0].lower.new_zeros(())
+    for (lower, upper), width in zip(layers, widths, strict=True):
+        centre = (lower + upper) / 2
+        spread = (centre - centre.mean()).square()
+        on, off = (lower > 0).to(centre.dtype), (upper < 0).to(centre.dtype)
+        pairs = ((centre * on).sum(), -(centre * off).sum()), ((spread * on).sum(), (spread * off).sum())
+        ratios = torch.stack([torch.minimum(a, b) / torch.maximum(a, b).clamp(min=1e-12) for a, b in pairs])
+        balance = torch.where(ratios > 0, tolerance - ratios, 0).relu().sum()
+        penalty = penalty + balance + (tolerance - widths[0] / width.clamp(min=1e-12)).relu()
+    return penalty / (tolerance * max(len(layers), 1))
+
+
+def _gradient(loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(loss(x), x)[0]
+
+
+def _log_mean_softmax(logits: Tensor, m: int) -> Tensor:
+    return logits.log_softmax(1).unflatten(0, (m, -1)).logsumexp(0) - math.log(m)
+
+
+def _at_least(name: str, value: int, least: int) -> int:
+    if value < least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
+    return value

@@ -1,0 +1,177 @@
+"""Regularizers that make a network easy to verify, after Xiao et al. (2019)."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+from certify.bounds.crown import Crown
+from certify.errors import InputError
+from certify.graph.graph import Graph
+from certify.graph.ops import Piecewise, Relaxation, ReLU
+from certify.graph.values import Form, Interval
+from train.networks import PrunableReLU
+from train.step import Epsilon, Step, Term, eval_mode, not_negative, watching
+
+
+class Regularizer(Term):
+    """A term that needs no labels."""
+
+
+def weighted_layers(network: nn.Module) -> list[nn.Linear | nn.Conv2d]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+
+
+def sparsity(network: nn.Module) -> float:
+    """The share of the dense and convolution weights that are exactly 0."""
+    weights = [layer.weight for layer in weighted_layers(network)]
+    return float(sum((weight == 0).sum() for weight in weights)) / max(sum(weight.numel() for weight in weights), 1)
+
+
+class L1(Regularizer):
+    """The sum of the weights' magnitudes, the last layer left out.
+
+    Args:
+        weight: Its factor in the loss.
+        per_position: Count a convolution's weights once for each output position, as they appear in the MILP.
+    """
+
+    def __init__(self, weight: float, per_position: bool = True) -> None:
+        super().__init__(weight)
+        self.per_position = per_position
+        self._counts: dict[nn.Module, int] = {}
+
+    def loss(self, step: Step) -> Tensor:
+        layers = weighted_layers(step.network)[:-1]
+        if self.per_position and not self._counts:
+            with torch.no_grad(), eval_mode(step.network), watching(layers, self._count):
+                step.network(step.x[:1])
+        sums = (self._counts.get(layer, 1) * layer.weight.abs().sum() for layer in layers)
+        return sum(sums, step.x.new_zeros(()))
+
+    def _count(self, layer: nn.Module, x: Tensor) -> None:
+        self._counts[layer] = prod(layer.forward(x).shape[2:]) if isinstance(layer, nn.Conv2d) else 1
+
+
+class ReluStability(Regularizer):
+    """−Σ tanh(1 + l·u) over the ReLUs, whose inputs lie in [l, u]. A ReLU that keeps its sign needs no binary.
+
+    Args:
+        weight: Its factor in the loss.
+        eps: The ℓ∞ radius of the bounds.
+        ramp: The epochs between which the radius rises from 0.
+        tight: Multiply through the units that are surely on, in place of plain intervals. This costs many times more.
+        samples: Bound only so many images of each device's batch.
+    """
+
+    def __init__(
+        self, weight: float, eps: float, ramp: Sequence[float] = (0, 0), tight: bool = False, samples: int | None = None
+    ) -> None:
+        super().__init__(weight)
+        if samples is not None and samples < 1:
+            raise InputError(f"samples must be at least 1, not {samples}")
+        self.eps, self.tight, self.samples = Epsilon(eps, ramp), tight, samples
+
+    def loss(self, step: Step) -> Tensor:
+        eps, graph = self.eps(step.epoch), step.graph
+        with step.float32():
+            if self.tight:
+                bounds = tight_bounds(graph, Interval.around(step.x[: self.samples].float(), eps))
+            else:
+                bounds = step.bounds(eps, self.samples)
+            sums = (torch.tanh(1 + bounds[node].lower * bounds[node].upper).sum() for node in step.relu_inputs())
+            return -sum(sums, bounds[0].lower.new_zeros(())) / len(bounds[0].lower)
+
+
+class _ThroughActive(Crown):
+    """Substitutes back through the ReLUs that are surely on, and takes the interval of every other."""
+
+    def _relaxation(self, node: int, op: Piecewise, dtype: torch.dtype) -> Relaxation:
+        if not isinstance(op, ReLU):
+            return super()._relaxation(node, op, dtype)
+        lower, upper = self.bounds[self.graph.nodes[node].inputs[0]]
+        on = (lower >= 0).to(dtype)
+        return on, on, (1 - on) * upper.relu()
+
+
+def tight_bounds(graph: Graph, box: Interval) -> list[Interval]:
+    """Xiao et al.'s improved interval arithmetic, spent on the ReLUs that plain intervals leave unstable."""
+    bounds = [box]
+    relu_inputs = [node.inputs[0] for node in graph.nodes if isinstance(node.op, ReLU)]
+    for i, (op, inputs) in graph.steps():
+        lower, upper = op.interval(*(bounds[source] for source in inputs))
+        if i in relu_inputs[1:] and (unstable := (lower < 0) & (upper > 0)).any():
+            owner, neurons = unstable.flatten(1).nonzero().repeat(2, 1).unbind(1)
+            signs = lower.new_tensor([1, -1]).repeat_interleave(len(owner) // 2)
+            below, above = (
+                _ThroughActive(graph, bounds).minimum(i, Form.of_neurons(neurons, signs, op.shape, owner)).chunk(2)
+            )
+            lower, upper = lower.masked_scatter(unstable, below), upper.masked_scatter(unstable, -above)
+        bounds.append(Interval(lower, upper))
+    return bounds
+
+
+class WeightPruning(Regularizer):
+    """Zeroes small weights before each validation and checkpoint, so that the certified network is the saved one.
+
+    Args:
+        threshold: Weights of a smaller magnitude become 0. Training may grow them again.
+    """
+
+    def __init__(self, threshold: float = 1e-3) -> None:
+        super().__init__()
+        self.threshold = not_negative("threshold", threshold)
+
+    def loss(self, step: Step) -> None:
+        return None
+
+    @torch.no_grad()
+    def finish(self, network: nn.Module, total: Callable[[Tensor], Tensor]) -> None:
+        for layer in weighted_layers(network):
+            layer.weight.masked_fill_(layer.weight.abs() < self.threshold, 0)
+
+
+class ReluPruning(Regularizer):
+    """Fixes for good the ReLUs that are nearly always on, or off, on the inputs that the objective trains on.
+
+    Args:
+        epoch: The one, counted from 0, in which they are watched, and at whose end they are fixed. Later epochs adapt
+            the weights to the change.
+        share: Of the inputs on which a unit must be on, or off.
+    """
+
+    def __init__(self, epoch: int, share: float = 0.9) -> None:
+        super().__init__()
+        if not 0.5 < share <= 1:
+            raise InputError(f"share must be above 0.5 and at most 1, not {share}")
+        self.epoch, self.share = not_negative("epoch", epoch), share
+        self._on: dict[nn.Module, Tensor] = {}
+        self._seen = 0
+
+    def initialise(self, network: nn.Module) -> None:
+        if not _prunable(network):
+            raise InputError(
+                f"ReluPruning needs layers of train.networks.PrunableReLU; {type(network).__name__} has none"
+            )
+
+    @torch.no_grad()
+    def loss(self, step: Step) -> None:
+        if int(step.epoch) == self.epoch:
+            with eval_mode(step.network), watching(_prunable(step.network), self._count):
+                step.network(step.inputs)
+            self._seen += len(step.inputs)
+
+    def finish(self, network: nn.Module, total: Callable[[Tensor], Tensor]) -> None:
+        for layer in _prunable(network):
+            if (on := self._on.pop(layer, None)) is not None:
+                on, seen = total(on), total(on.new_tensor(self._seen))
+                layer.fix(on >= self.share * seen, seen - on >= self.share * seen)
+        self._seen = 0
+
+    def _count(self, layer: nn.Module, x: Tensor) -> None:
+        self._on[layer] = (x > 0).sum(0) + self._on.get(layer, 0)
+
+
+def _prunable(network: nn.Module) -> list[PrunableReLU]:
+    return [layer for layer in network.modules() if isinstance(layer, PrunableReLU)]

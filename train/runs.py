@@ -1,0 +1,98 @@
+"""A run's folder and display: its logger, checkpoints, progress bar, and history after a resume."""
+
+import csv
+import math
+import shutil
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities import rank_zero_only
+from torch import Tensor
+
+from callbacks.base import Certification
+
+
+class BestCheckpoint(ModelCheckpoint):
+    """On a small subset scores often tie, and then the later weights are the better trained."""
+
+    def check_monitor_top_k(self, trainer: pl.Trainer, current: Tensor | None = None) -> bool:
+        tie = current is not None and self.best_model_score is not None and bool(current == self.best_model_score)
+        return super().check_monitor_top_k(trainer, current) or tie
+
+
+class LastCheckpoint(ModelCheckpoint):
+    """Apart from the best one, since `save_last` moves only when that does."""
+
+
+def checkpoints(callbacks: list[pl.Callback], validation_period: int) -> list[pl.Callback]:
+    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy: exact before smoothed."""
+    kept: list[pl.Callback] = []
+    certifying = [callback for callback in callbacks if isinstance(callback, Certification)]
+    if certifying and not any(isinstance(callback, ModelCheckpoint) and callback.monitor for callback in callbacks):
+        first = min(certifying, key=lambda callback: callback._prefix != "val/exact/")
+        monitor = first._prefix + next(name for name in first._jobs[0][1] if name.startswith("certified_acc"))
+        period = math.lcm(first._period, validation_period)
+        kept.append(
+            BestCheckpoint(
+                filename="best", monitor=monitor, mode="max", every_n_epochs=period, enable_version_counter=False
+            )
+        )
+    return [*kept, LastCheckpoint(filename="last", save_on_train_epoch_end=True, enable_version_counter=False)]
+
+
+class Progress(TQDMProgressBar):
+    """A line for each epoch, with names short enough to leave room for the bar."""
+
+    def __init__(self) -> None:
+        super().__init__(refresh_rate=5 if sys.stderr.isatty() else 10**9, leave=True)
+
+    def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+        return {
+            name.removeprefix("val/").replace("/certified_acc_", "@").replace("/certified_acc", ""): f"{value:.1%}"
+            for name, value in sorted(trainer.progress_bar_metrics.items())
+        }
+
+    def init_validation_tqdm(self) -> Any:
+        bar = super().init_validation_tqdm()
+        bar.close()
+        return bar
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint still lies in."""
+    folder = checkpoint.resolve().parent.parent
+    return folder if checkpoint.resolve().parent.name == "checkpoints" and (folder / "config.yaml").is_file() else None
+
+
+def csv_logger(root: str, name: str, checkpoint: Path | None) -> CSVLogger:
+    """A new folder, unless the run goes on from its last checkpoint: an earlier one would overwrite what followed."""
+    if checkpoint and checkpoint.name == "last.ckpt" and (folder := run_of(checkpoint)):
+        return CSVLogger(folder.parent, name="", version=folder.name)
+    return CSVLogger(root, name=name)
+
+
+@rank_zero_only
+def keep_history(logger: CSVLogger, checkpoint: Path, epoch: int, step: int) -> None:
+    """Start the log with what came before the checkpoint. Lightning's logger would delete it."""
+    if not (source := run_of(checkpoint)):
+        return
+    metrics = source / "metrics.csv"
+    rows = list(csv.DictReader(metrics.read_text("utf-8-sig").splitlines())) if metrics.exists() else []
+    with warnings.catch_warnings(action="ignore"):
+        writer = logger.experiment
+    for row in rows:
+        if None not in row.values() and row["step"].isdecimal() and int(row["step"]) < step:  # not torn by a kill
+            writer.log_metrics({key: value for key, value in row.items() if value}, int(row["step"]))
+    writer.save()
+    target = Path(logger.log_dir).resolve()
+    for file in source.glob("certificates/epoch_*/*.jsonl") if target != source else ():
+        if int(file.parent.name.removeprefix("epoch_")) <= epoch:
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+            shutil.copyfile(source / "certificates" / f"{file.stem}.json", copy.parent.parent / f"{file.stem}.json")

@@ -1,0 +1,70 @@
+"""Schedules. Each is a function of the position in the run, in epochs and their fractions, and moves at every step.
+
+They hold no state, so they survive a resume, and they mean the same on any number of devices.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from certify.errors import InputError
+
+
+class Ramp:
+    """Rises from 0 to 1 between two epochs: as a fourth power for the first quarter, then linearly (Xu et al. 2020)."""
+
+    def __init__(self, epochs: Sequence[float]) -> None:
+        if len(epochs) != 2 or not 0 <= epochs[0] <= epochs[1]:
+            raise InputError(f"a ramp is [first epoch, last epoch], such as [1, 10]; got {list(epochs)}")
+        self.start, self.end = epochs
+
+    def __call__(self, epoch: float) -> float:
+        if epoch >= self.end or epoch <= self.start:
+            return float(epoch >= self.end)
+        t, bend = (epoch - self.start) / (self.end - self.start), 0.25
+        height = bend / (4 - 3 * bend)  # where the two pieces meet with one slope
+        return height * (t / bend) ** 4 if t < bend else height + (1 - height) * (t - bend) / (1 - bend)
+
+
+class Decay(ABC):
+    """The learning rate's factor."""
+
+    @abstractmethod
+    def __call__(self, epoch: float, done: float) -> float:
+        """The factor at `epoch`, when the share `done` of the run has passed."""
+
+
+class Cosine(Decay):
+    """Rises linearly, stays, and falls along half a cosine to 0 at the end of the run.
+
+    Args:
+        warmup: The share of the run over which it rises.
+        hold: The share of the run after which it starts to fall.
+    """
+
+    def __init__(self, warmup: float = 0.03, hold: float = 0.0) -> None:
+        if not (0 <= warmup < 1 and 0 <= hold < 1):
+            raise InputError(f"warmup and hold are shares of the run, from 0 to under 1; got {warmup} and {hold}")
+        self.warmup, self.hold = warmup, max(hold, warmup)
+
+    def __call__(self, epoch: float, done: float) -> float:
+        if done < self.warmup:
+            return 0.1 + 0.9 * done / self.warmup
+        return (1 + math.cos(math.pi * max(done - self.hold, 0) / (1 - self.hold))) / 2
+
+
+class Milestones(Decay):
+    """Drops in steps.
+
+    Args:
+        epochs: At the start of each of these, the rate is multiplied by `factor`.
+        factor: The size of a drop.
+    """
+
+    def __init__(self, epochs: Sequence[int] = (), factor: float = 0.1) -> None:
+        if factor <= 0:
+            raise InputError(f"factor must be positive, not {factor}")
+        self.epochs, self.factor = epochs, factor
+
+    def __call__(self, epoch: float, done: float) -> float:
+        return self.factor ** sum(epoch >= milestone for milestone in self.epochs)
