@@ -1,18 +1,22 @@
 """Assembles a graph from traced values."""
 
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import isfinite, prod
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certify.errors import UnsupportedError
 from certify.graph.graph import Graph, Node, input_node
-from certify.graph.ops import Gather, Op, Reshape, Scale
+from certify.graph.ops import Add, Gather, MaxMin, Op, Reshape, Scale
 from certify.graph.values import Shape
 
 
-class Value(NamedTuple):
+@dataclass(frozen=True)
+class Value:
     """A tensor that depends on the input: its node, and its shape in a run on one sample."""
 
     node: int
@@ -32,12 +36,14 @@ class Builder:
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self.nodes = [input_node(shape)]
         self.device, self.dtype = device, dtype
+        self._copies: dict[int, tuple[int, Tensor]] = {}  # nodes that rearrange another: that one, and its numbers
+        self._sorted: dict[frozenset[tuple[int, bytes]], Value] = {}
 
     def constant(self, value: Any) -> Tensor:
         if isinstance(value, Value):
             raise UnsupportedError("with an operand that depends on the input, where a constant is needed")
         if isinstance(value, Tensor):
-            return value.to(self.device, self.dtype, copy=True)  # the model may overwrite its own later
+            return value.to_dense().to(self.device, self.dtype, copy=True)  # the model may overwrite its own later
         return torch.tensor(value, device=self.device, dtype=self.dtype)
 
     def add(self, kind: type[Op], inputs: list[Value], size: Shape, **fields: Any) -> Value:
@@ -63,15 +69,57 @@ class Builder:
         """Positions counted from 1. Rearranging these shows where a function takes each output from."""
         return torch.arange(1, prod(x.size) + 1, dtype=torch.float64).view(x.size)
 
+    def _origin(self, x: Value) -> tuple[int, Tensor]:
+        """The node that `x` is a rearrangement of, and that node's numbers as they lie in `x`."""
+        node, numbers = self._copies.get(x.node) or (x.node, self.numbers(x))
+        return node, numbers.view(x.size)
+
     def gather(self, x: Value, numbers: Tensor, fill: float = 0.0) -> Value:
         """Rearrange `x` as its `numbers` were; a 0 among them stands for `fill`."""
-        size = tuple(numbers.shape)
+        if not isfinite(fill):
+            raise UnsupportedError("with a value that is not finite")
+        if fill or x.node not in self._copies:
+            return self._take(x.node, numbers, fill)
+        node, earlier = self._copies[x.node]
+        return self._take(node, F.pad(earlier, (1, 0))[numbers.long()])
+
+    def _take(self, node: int, numbers: Tensor, fill: float = 0.0) -> Value:
+        x, size = Value(node, (1, *self.nodes[node].shape)), tuple(numbers.shape)
         if torch.equal(numbers.flatten(), self.numbers(x).flatten()):
-            return Value(x.node, size)
+            return Value(node, size)
         index = numbers.reshape(sample_shape(size)).long().to(self.device) - 1
         weight = self.constant(index >= 0)
         bias = (1 - weight) * fill if fill else None
-        return self.add(Gather, [x], size, index=index.clamp(min=0), weight=weight, bias=bias)
+        result = self.add(Gather, [x], size, index=index.clamp(min=0), weight=weight, bias=bias)
+        if not fill:
+            self._copies[result.node] = (node, numbers.flatten().contiguous())
+        return result
+
+    def join(self, parts: Sequence[Value | Tensor], joined: Callable[[list[Tensor]], Tensor]) -> Value:
+        """What `joined`, such as a concatenation, makes of `parts`: one copy from each node that they come from."""
+        origins = [
+            self._origin(part) if isinstance(part, Value) else (-1, torch.zeros(part.shape, dtype=torch.float64))
+            for part in parts
+        ]
+        result, *others = (
+            self._take(source, joined([numbers * (node == source) for node, numbers in origins]))
+            for source in sorted({node for node, _ in origins} - {-1})
+        )
+        for other in others:
+            result = self.add(Add, [result, other], result.size)
+        if any(isinstance(part, Tensor) for part in parts):
+            shift = [self.constant(torch.zeros(part.size) if isinstance(part, Value) else part) for part in parts]
+            result = self.scale(result, shift=joined(shift))
+        return result
+
+    def sort(self, a: Value, b: Value) -> tuple[Value, Value]:
+        """The elementwise larger and smaller. Both come from one node, even if they are asked for apart."""
+        key = frozenset((node, numbers.contiguous().numpy().tobytes()) for node, numbers in map(self._origin, (a, b)))
+        if key not in self._sorted:
+            both = self.join([a, b], lambda parts: torch.cat([part.reshape(1, *a.shape) for part in parts], 1))
+            self._sorted[key] = self.add(MaxMin, [both], both.size)
+        high, low = self.numbers(self._sorted[key]).view(2, *a.size)
+        return self.gather(self._sorted[key], high), self.gather(self._sorted[key], low)
 
     def broadcast(self, x: Value, size: Shape) -> Value:
         return x if x.size == size else self.gather(x, self.numbers(x).expand(size))

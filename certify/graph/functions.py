@@ -1,6 +1,7 @@
 """How torch's functions are written with the graph's operations.
 
 A rule takes the builder, the size of the result, and then the function's own arguments under torch's names.
+For a function with several results it returns a list, which leaves out any indices at the end.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from certify.errors import UnsupportedError
 from certify.graph.builder import Builder, Value
 from certify.graph.ops import Add, Conv, Dense, MaxPool, ReLU
 from certify.graph.values import Shape
 
-Rule = Callable[..., Value]
+Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
 
@@ -42,9 +45,8 @@ def _zero_padded(b: Builder, x: Value, sides: Shape) -> Value:
     return b.gather(x, F.pad(b.numbers(x), sides))
 
 
-@rule(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze contiguous clone detach to type float double"
-)
+@rule("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+@rule("contiguous clone detach requires_grad_ to type type_as float double cpu cuda")
 def reshape(b: Builder, size: Shape, /, input: Value, *_: Any, **__: Any) -> Value:
     if not isinstance(input, Value) or prod(size) != prod(input.size):
         raise UnsupportedError("used in this way")
@@ -59,17 +61,35 @@ def dropout(b: Builder, size: Shape, /, input: Value, p: float = 0.5, training: 
 
 
 def _rearranging(method: str) -> Rule:
-    def rearrange(b: Builder, size: Shape, /, input: Value, *args: Any, **kwargs: Any) -> Value:
-        if not isinstance(input, Value):
-            raise UnsupportedError("with an index that depends on the input")
+    def rearrange(b: Builder, size: Shape, /, input: Value, *args: Any, **kwargs: Any) -> Value | list[Value]:
+        args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
         moved = getattr(b.numbers(input), method)
-        return b.gather(input, moved(*args, **kwargs) if callable(moved) else moved)
+        moved = moved(*args, **kwargs) if callable(moved) else moved
+        return b.gather(input, moved) if isinstance(moved, Tensor) else [b.gather(input, part) for part in moved]
 
     return rearrange
 
 
-for _name in ("permute", "transpose", "swapaxes", "movedim", "t", "T", "mT", "flip", "expand", "repeat", "__getitem__"):
-    RULES[_name] = _rearranging(_name)
+for _names in (
+    "permute transpose swapaxes movedim moveaxis t T mT flip roll expand repeat tile",
+    "__getitem__ select narrow index_select chunk split split_with_sizes tensor_split unbind",
+):
+    RULES.update({name: _rearranging(name) for name in _names.split()})
+
+
+@rule("expand_as")
+def expand_as(b: Builder, size: Shape, /, input: Value, other: Any) -> Value:
+    return b.broadcast(input, size)
+
+
+@rule("cat concat concatenate")
+def cat(b: Builder, size: Shape, /, tensors: Any, dim: int = 0) -> Value:
+    return b.join(tensors, lambda parts: torch.cat(parts, dim))
+
+
+@rule("stack")
+def stack(b: Builder, size: Shape, /, tensors: Any, dim: int = 0) -> Value:
+    return b.join(tensors, lambda parts: torch.stack(parts, dim))
 
 
 @rule("pad")
@@ -90,7 +110,12 @@ def leaky_relu(b: Builder, size: Shape, /, input: Value, negative_slope: float =
 
 
 @rule("linear")
-def linear(b: Builder, size: Shape, /, input: Value, weight: Any, bias: Any = None) -> Value:
+def linear(b: Builder, size: Shape, /, input: Any, weight: Any, bias: Any = None) -> Value:
+    if not isinstance(input, Value) or isinstance(bias, Value):
+        product = matmul(
+            b, size, input, b.gather(weight, b.numbers(weight).t()) if isinstance(weight, Value) else weight.t()
+        )
+        return product if bias is None else add(b, size, product, bias)
     weight = b.constant(weight).reshape(-1, weight.shape[-1])
     bias = None if bias is None else b.constant(bias).expand(len(weight))
     return Value(b.add(Dense, [input], (*input.size[:-1], len(weight)), weight=weight, bias=bias).node, size)
@@ -107,6 +132,30 @@ def matmul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
         return linear(b, size, other, matrix)
     rows = linear(b, (*size[:-2], size[-1], size[-2]), b.gather(other, b.numbers(other).mT), matrix)
     return b.gather(rows, b.numbers(rows).mT)
+
+
+@rule("addmm")
+def addmm(b: Builder, size: Shape, /, input: Any, mat1: Any, mat2: Any) -> Value:
+    return add(b, size, matmul(b, size, mat1, mat2), input)
+
+
+@rule("conv1d")
+def conv1d(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    row = Value(input.node, (*input.size[:-1], 1, input.size[-1]))
+    padding = padding if isinstance(padding, str) else (0, _pair(padding)[1])
+    weight = b.constant(weight)[:, :, None]
+    return Value(conv2d(b, (*size[:-1], 1, size[-1]), row, weight, bias, stride, padding, dilation, groups).node, size)
 
 
 @rule("conv2d")
@@ -148,7 +197,7 @@ def batch_norm(
     if training:
         raise UnsupportedError("without running statistics")
 
-    def per_channel(value: Any) -> torch.Tensor:
+    def per_channel(value: Any) -> Tensor:
         return b.constant(value).view(-1, *[1] * (len(size) - 2))
 
     factor = (per_channel(running_var) + eps).rsqrt() * (1 if weight is None else per_channel(weight))
@@ -203,19 +252,17 @@ def avg_pool2d(
     return b.scale(conv2d(b, size, x, window.expand(size[1], -1, -1, -1), None, stride, padding, 1, size[1]), share)
 
 
-@rule("adaptive_avg_pool2d")
-def adaptive_avg_pool2d(b: Builder, size: Shape, /, input: Value, output_size: Any) -> Value:
-    (height, rest_y), (width, rest_x) = (divmod(_image(input).size[a], size[a]) for a in (2, 3))
-    if rest_y or rest_x:
-        raise UnsupportedError("to a size that does not divide its input's")
-    return avg_pool2d(b, size, input, (height, width))
+def _adaptive(pool: Rule) -> Rule:
+    def adaptive(b: Builder, size: Shape, /, input: Value, output_size: Any, return_indices: bool = False) -> Any:
+        (height, rest_y), (width, rest_x) = (divmod(_image(input).size[a], size[a]) for a in (2, 3))
+        if rest_y or rest_x:
+            raise UnsupportedError("to a size that does not divide its input's")
+        return pool(b, size, input, (height, width))
+
+    return adaptive
 
 
-@rule("mean")
-def mean(b: Builder, size: Shape, /, input: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    dims = (dim,) if isinstance(dim, int) else tuple(dim or range(len(input.size)))
-    rows = b.numbers(input).movedim(dims, tuple(range(-len(dims), 0))).reshape(1, prod(size), -1)
-    return linear(b, size, b.gather(input, rows), torch.full((1, rows.shape[-1]), 1 / rows.shape[-1], dtype=rows.dtype))
+RULES.update(adaptive_avg_pool2d=_adaptive(avg_pool2d), adaptive_max_pool2d=_adaptive(max_pool2d))
 
 
 @rule("add __add__ __radd__ __iadd__")
@@ -242,6 +289,11 @@ def rsub(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
 def mul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
     x, factor = (input, other) if isinstance(input, Value) else (other, input)
     return b.scale(b.broadcast(x, size), factor)
+
+
+@rule("addcmul")
+def addcmul(b: Builder, size: Shape, /, input: Any, tensor1: Any, tensor2: Any) -> Value:
+    return add(b, size, mul(b, size, tensor1, tensor2), input)
 
 
 @rule("div divide true_divide __truediv__ __itruediv__")

@@ -1,31 +1,19 @@
-"""Lowers a module to the graph, by running it on one input and watching which torch functions it calls.
-
-Watching the calls, and not the modules, sees through hooks, pruning, parametrisations and subclasses.
-"""
+"""Lowers a module to the graph: traces it on one input, and compares the result with the module on others."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from certify.bounds.intervals import interval_bounds
 from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.certifier import dtype_of
 from certify.errors import InputError, UnsupportedError, first_line
-from certify.graph.builder import Builder, Value
-from certify.graph.functions import RULES
 from certify.graph.graph import Graph
+from certify.graph.tracer import trace
 from certify.graph.values import Interval
 
-# What a network may ask of a tensor without learning anything about its values.
-_METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "device", "dtype", "is_cuda"}
-_METADATA |= {"is_contiguous", "is_floating_point", "requires_grad", "is_nested", "layout", "stride"}
-_TORCH_MODULES = (None, "torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.nn.functional")
+__all__ = ["GraphModule", "lower", "replay", "trace"]
 
 
 class GraphModule(nn.Module):
@@ -41,7 +29,8 @@ class GraphModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if (key := (x.device, x.dtype)) not in self._copies:
-            self._copies[key] = self.graph.to(*key)
+            with torch.inference_mode(False):
+                self._copies[key] = self.graph.to(*key)
         return self._copies[key](x)
 
     def original(self, x: Tensor) -> Tensor:
@@ -49,96 +38,27 @@ class GraphModule(nn.Module):
         raise NotImplementedError
 
 
-def _name(function: Any) -> str:
-    name = getattr(function, "__name__", repr(function))
-    return str(function.__self__.__name__ if name == "__get__" else name)
-
-
-def _place() -> str:
-    """The innermost module that is running, and its name in the outermost."""
-    selves = (info.frame.f_locals.get("self") for info in inspect.stack(0) if info.function == "forward")
-    modules = [module for module in selves if isinstance(module, nn.Module)]
-    if not modules:
-        return "the network"
-    name = next((name for name, module in modules[-1].named_modules() if module is modules[0]), "")
-    return f"layer {name!r} ({type(modules[0]).__name__})" if name else type(modules[0]).__name__
-
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.builder = Builder(tuple(x.shape[1:]), x.device, dtype)
-        self.traced: dict[int, tuple[Tensor, int, Value]] = {}  # holding a tensor keeps its id from being reused
-        self.refusal: UnsupportedError | None = None
-        self.track(x, Value(0, tuple(x.shape)))
-
-    def track(self, tensor: Tensor, value: Value) -> None:
-        self.traced[id(tensor)] = (tensor, tensor._version, value)
-
-    def value(self, argument: Any) -> Any:
-        if id(argument) not in self.traced:
-            return argument
-        tensor, version, value = self.traced[id(argument)]
-        if tensor._version != version:
-            raise UnsupportedError("on a tensor that was changed in place through a view")
-        return value
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        if name in _METADATA or not any(id(leaf) in self.traced for leaf in tree_leaves((args, kwargs))):
-            return func(*args, **kwargs)
-        try:
-            return self._record(name, func, args, kwargs)
-        except UnsupportedError as error:
-            hint = "return the logits" if "softmax" in name else "replace it, or certify by smoothing"
-            what = f"{name} {error}".strip()
-            self.refusal = UnsupportedError(f"{_place()} uses {what}, for which there are no exact bounds; {hint}")
-            raise self.refusal from None
-
-    def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
-        rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
-        if rule is None or getattr(func, "__module__", None) not in _TORCH_MODULES:
-            raise UnsupportedError
-        values, named = [self.value(a) for a in args], {key: self.value(a) for key, a in kwargs.items()}
-        if any(id(leaf) in self.traced for a in (*values, *named.values()) for leaf in tree_leaves(a)):
-            raise UnsupportedError("with an index that depends on the input")
-        try:
-            inspect.signature(rule).bind(None, None, *values, **named)
-        except TypeError:
-            raise UnsupportedError("with these arguments") from None
-        with torch.no_grad():
-            result = func(*args, **kwargs)
-        if not isinstance(result, Tensor) or result.dtype not in (torch.float32, torch.float64):
-            raise UnsupportedError("with a result that is not one float32 or float64 tensor")
-        if args and result is args[0] and id(result) not in self.traced:
-            raise UnsupportedError("in place on a constant")
-        self.track(result, rule(self.builder, tuple(result.shape), *values, **named))
-        return result
-
-
-def trace(forward: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype | None = None) -> Graph:
-    """The graph of `forward` on inputs like `x`, unchecked. Gradients flow from it to the live parameters."""
-    example = x[:1].detach().clone()
-    tracer = _Tracer(example, dtype or x.dtype)
-    with torch.autocast(x.device.type, enabled=False), tracer:
-        output = forward(example)
-    if tracer.refusal:  # the network caught it, and went on
-        raise tracer.refusal
-    if id(output) not in tracer.traced:
-        raise UnsupportedError(
-            "the network must return one tensor of logits, computed from its input by torch functions"
-        )
-    try:
-        return tracer.builder.finish(tracer.value(output))
-    except UnsupportedError as error:
-        raise UnsupportedError(f"the network's output rests {error}; avoid that in-place operation") from None
+def _is_its_graph(model: nn.Module) -> bool:
+    """False also when a hook, a subclass or a patch may change what a `GraphModule` computes."""
+    everyone = torch.nn.modules.module
+    hooks = (
+        model._forward_hooks,
+        model._forward_pre_hooks,
+        everyone._global_forward_hooks,
+        everyone._global_forward_pre_hooks,
+    )
+    return getattr(model.forward, "__func__", None) is GraphModule.forward and not any(hooks)
 
 
 def replay(model: nn.Module, x: Tensor) -> Tensor:
     """The original model's outputs, one input at a time, which is also how it was traced."""
-    run = model.original if isinstance(model, GraphModule) else model
-    dtype = next((p.dtype for p in model.parameters()), torch.float32)
-    return torch.stack([run(sample[None].to(dtype, copy=True)).flatten() for sample in x])
+    if isinstance(model, GraphModule) and _is_its_graph(model):
+        return torch.stack([model.original(sample[None]).flatten() for sample in x])
+    dtype = dtype_of(model)
+    outputs = [model(sample[None].to(dtype, copy=True)) for sample in x]
+    if not isinstance(outputs[0], Tensor):
+        raise UnsupportedError(f"the network returns a {type(outputs[0]).__name__}; wrap it to return only its logits")
+    return torch.stack([output.flatten() for output in outputs])
 
 
 def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Graph:
@@ -146,32 +66,35 @@ def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Grap
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UnsupportedError("TorchScript hides a network's operations; pass the Python module, or an ONNX file")
     with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
-        noise = torch.rand((2, *x.shape[1:]), generator=torch.Generator().manual_seed(0))
-        probes = torch.cat([x[:2], noise.to(x)])
+        noise = torch.rand((4, *x.shape[1:]), generator=torch.Generator().manual_seed(0)).to(x)
+        # The last two lie far outside [0, 1], to wake the units that images leave off.
+        probes = torch.cat([x[:2], noise[:2], 4 * noise[2:3] - 2, 32 * noise[3:] - 16]).float()
         try:
-            expected, again = replay(model, probes), replay(model, probes[:1])
-        except (RuntimeError, ValueError, IndexError, AttributeError) as error:
+            first = replay(model, probes[:1])
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
             raise InputError(
                 f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
             ) from error
-        if isinstance(model, GraphModule):
+        if isinstance(model, GraphModule) and _is_its_graph(model):
             graph = model.graph.to(x.device)
         else:
-            example = probes.to(next((p.dtype for p in model.parameters()), torch.float32))
-            graph = trace(model, example, torch.float64)
-        _compare(graph, probes.double(), expected.double(), again.double())
+            graph = trace(model, probes.to(dtype_of(model)), torch.float64, guarded=True)
+        _compare(graph, probes.double(), replay(model, probes).double(), first.double())
         return graph.to(dtype=dtype or x.dtype)
 
 
-def _compare(graph: Graph, probes: Tensor, expected: Tensor, again: Tensor) -> None:
-    if not expected.isfinite().all():
-        return  # nothing can be proved about such a network, and the estimate of its rounding errors says so
-    if not torch.equal(expected[:1], again):
+def _compare(graph: Graph, probes: Tensor, expected: Tensor, first: Tensor) -> None:
+    if not torch.allclose(expected[:1], first, rtol=0, atol=0, equal_nan=True):
         raise UnsupportedError("the network gives different outputs for one input; certify it by smoothing")
     bounds = interval_bounds(graph, Interval(probes, probes))
-    difference = (bounds[-1].lower - expected).abs()
-    if (difference > FLOAT32_ERROR * error_scale(graph, bounds) + 1e-7).any():
+    if bounds[-1].lower.shape != expected.shape:
+        raise UnsupportedError("the network's outputs differ in number from those of its traced operations")
+    difference, tolerance = (bounds[-1].lower - expected).abs(), FLOAT32_ERROR * error_scale(graph, bounds) + 1e-7
+    # Where the tolerance is not finite, as after an overflow, it forbids every certificate by itself.
+    if (wrong := tolerance.isfinite() & ~(difference <= tolerance)).any():
         raise UnsupportedError(
-            f"the network's outputs differ by {float(difference.max()):.2g} from those of its traced operations; "
-            "it computes something outside torch, keeps state, or runs in reduced precision"
+            f"the network's outputs differ by {float(difference[wrong].max()):.2g} from those of its traced "
+            "operations; it computes something outside torch, keeps state, or runs in reduced precision"
         )

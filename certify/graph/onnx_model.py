@@ -4,6 +4,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from certify.errors import InputError, UnsupportedError, first_line
 from certify.graph.builder import sample_shape
-from certify.graph.lowering import GraphModule, lower, trace
+from certify.graph.lowering import GraphModule, lower
 from certify.graph.onnx_ops import OPERATORS
+from certify.graph.tracer import Refusal, trace
 
 _DTYPES = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.DOUBLE: torch.float64}
+_UNFOLDABLE = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
 
 
 class OnnxModel(GraphModule):
@@ -41,7 +44,7 @@ class OnnxModel(GraphModule):
         shape, dtype = sample_shape(tuple(size)), _DTYPES[kind.elem_type]
         example = torch.zeros(1, *shape, dtype=dtype)
         with torch.no_grad():
-            graph = trace(lambda x: _run(proto.graph, constants | {name: x.reshape(size)}), example, torch.float64)
+            graph = trace(lambda x: _run(proto, constants, name, x.reshape(size)), example, torch.float64)
         super().__init__(graph)
         self.input_shape, self._input, self._proto = shape, (name, size, dtype), proto.SerializeToString()
         self._session: Any = None
@@ -86,20 +89,49 @@ def _attribute(proto: onnx.AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _run(graph: onnx.GraphProto, values: dict[str, Tensor]) -> Tensor:
-    for node in graph.node:
-        what = f"operator {node.op_type}" + (f" (node {node.name!r})" if node.name else "")
-        if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx"):
-            hint = "; export the network without it, ending in logits" if "Softmax" in node.op_type else ""
-            raise UnsupportedError(f"{what} is not supported{hint}")
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+def _fold(node: onnx.NodeProto, proto: onnx.ModelProto, values: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    """Any operator on constants, such as the arithmetic on shapes that exporters leave in."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(node, opsets={entry.domain: entry.version for entry in proto.opset_import})
+    outputs = evaluator.run(None, {name: values[name].numpy() for name in node.input if name})
+    return tuple(torch.from_numpy(np.array(output)) for output in outputs)
+
+
+def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    names, nodes = {graph.output[0].name}, []
+    for node in reversed(graph.node):
+        if names.intersection(node.output):
+            names.update(name for name in node.input if name)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _run(proto: onnx.ModelProto, constants: dict[str, Tensor], first: str, x: Tensor) -> Tensor:
+    values, varying = constants | {first: x}, {first}
+    for node in _needed(proto.graph):
+        kind, constant = node.op_type, varying.isdisjoint(node.input)
+        what = f"operator {kind}" + (f" (node {node.name!r})" if node.name else "")
+        # A subgraph can read the input without naming it.
+        foldable = constant and not kind.startswith(_UNFOLDABLE) and not any(a.HasField("g") for a in node.attribute)
+        if node.domain not in ("", "ai.onnx") or not (kind in OPERATORS or foldable):
+            hint = "export the network without it, ending in logits" if "Softmax" in kind else "replace it"
+            raise UnsupportedError(f"{what} is not supported; {hint}")
+        if missing := set(node.input) - values.keys() - {""}:
+            raise UnsupportedError(f"{what} reads {missing.pop()!r}, which no earlier node gives in a supported way")
         try:
-            inputs = [values[name] if name else None for name in node.input]
-            values[node.output[0]] = OPERATORS[node.op_type](attributes, *inputs)
+            if kind in OPERATORS:
+                attributes = {a.name: _attribute(a) for a in node.attribute} | {"outputs": len(node.output)}
+                outputs = OPERATORS[kind](attributes, *(values[name] if name else None for name in node.input))
+            else:
+                outputs = _fold(node, proto, values)
         except UnsupportedError as error:
-            detail = str(error).removeprefix("the network uses ").partition(", for which")[0]
-            raise UnsupportedError(f"{what} is not supported: {detail}") from None
-    return values[graph.output[0].name]
+            detail = f": it needs {error.what}" if isinstance(error, Refusal) else f" {error}"
+            raise UnsupportedError(f"{what} is not supported{detail}") from None
+        values.update(zip(node.output, outputs if isinstance(outputs, tuple) else (outputs,), strict=False))
+        if not constant and kind != "Shape":
+            varying.update(node.output)
+    return values[proto.graph.output[0].name]
 
 
 def load_onnx(path: str | Path) -> OnnxModel:

@@ -1,6 +1,10 @@
-"""ONNX operators as torch calls, which the tracer then lowers. Each takes the node's attributes, then its inputs."""
+"""ONNX operators as torch calls, which the tracer then lowers.
+
+Each takes the node's attributes, with the number of its `outputs`, and then its inputs.
+"""
 
 from collections.abc import Callable
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -36,6 +40,10 @@ def _sides(before: list[int], after: list[int]) -> list[int]:
 
 
 def conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dim() == 3:  # a row of an image
+        pads = a.get("pads", [0, 0])
+        wide = {name: [1, *a[name]] for name in ("strides", "dilations") if name in a}
+        return conv(a | wide | {"pads": [0, pads[0], 0, pads[1]]}, x.unsqueeze(2), weight.unsqueeze(2), bias).squeeze(2)
     strides, dilations, before, after = _windows(a, x, list(weight.shape[2:]))
     if before != after:
         x, before = F.pad(x, _sides(before, after)), [0, 0]
@@ -111,8 +119,36 @@ def slice_(a: Attributes, x: Tensor, *inputs: Tensor | None) -> Tensor:
     return x
 
 
-def reduce_mean(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return x.mean(_listed(a, "axes", axes) or list(range(x.dim())), bool(a.get("keepdims", 1)))
+def _reduction(method: str) -> Callable[..., Tensor]:
+    def reduction(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+        dims = _listed(a, "axes", axes)
+        if not dims and a.get("noop_with_empty_axes"):
+            return x
+        return getattr(x, method)(dims or list(range(x.dim())), bool(a.get("keepdims", 1)))
+
+    return reduction
+
+
+def split(a: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis = a.get("axis", 0)
+    return x.split(_listed(a, "split", sizes) or -(-x.shape[axis] // a["outputs"]), axis)
+
+
+def top_k(a: Attributes, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    axis, count = a.get("axis", -1), int(a["k"] if k is None else k)
+    if count > 1 and not a.get("sorted", 1):
+        raise UnsupportedError("in no fixed order")
+    values, indices = x.sort(axis, bool(a.get("largest", 1)))
+    return (
+        (values, indices) if count == x.shape[axis] else (values.narrow(axis, 0, count), indices.narrow(axis, 0, count))
+    )
+
+
+def clip(a: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    low, high = (a.get(name) if given is None else given for name, given in (("min", low), ("max", high)))
+    # Exporters write the largest float32 for "no limit".
+    low, high = (None if limit is None or abs(float(limit)) > 3.4e38 else float(limit) for limit in (low, high))
+    return x if low is None and high is None else x.clamp(low, high)
 
 
 def batch_norm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -132,14 +168,15 @@ def cast(a: Attributes, x: Tensor) -> Tensor:
     return x.to(dtypes[a["to"]])
 
 
-OPERATORS: dict[str, Callable[..., Tensor]] = {
+OPERATORS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "Add": lambda a, x, y: x + y,
     "AveragePool": average_pool,
     "BatchNormalization": batch_norm,
     "Cast": cast,
     "CastLike": lambda a, x, y: x.to(y.dtype),
+    "Clip": clip,
     "Concat": lambda a, *x: torch.cat(x, a["axis"]),
-    "Constant": lambda a: torch.as_tensor(next(iter(a.values()))),
+    "Constant": lambda a: torch.as_tensor(next(value for name, value in a.items() if name.startswith("value"))),
     "ConstantOfShape": lambda a, shape: a.get("value", torch.zeros(1)).reshape(()).expand(shape.tolist()),
     "Conv": conv,
     "Div": lambda a, x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
@@ -148,22 +185,32 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Flatten": lambda a, x: x.reshape(prod(x.shape[: a.get("axis", 1)]), -1),
     "Gather": gather,
     "Gemm": gemm,
-    "GlobalAveragePool": lambda a, x: F.adaptive_avg_pool2d(x, 1),
+    "GlobalAveragePool": lambda a, x: (
+        F.adaptive_avg_pool2d(x, 1) if x.dim() == 4 else x.mean(list(range(2, x.dim())), True)
+    ),
+    "GlobalMaxPool": lambda a, x: x.amax(list(range(2, x.dim())), True),
     "Identity": lambda a, x: x,
     "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", 0.01)),
     "MatMul": lambda a, x, y: x @ y,
+    "Max": lambda a, *x: reduce(torch.maximum, x),
     "MaxPool": max_pool,
+    "Min": lambda a, *x: reduce(torch.minimum, x),
     "Mul": lambda a, x, y: x * y,
     "Neg": lambda a, x: -x,
     "Pad": pad,
-    "ReduceMean": reduce_mean,
+    "ReduceMax": _reduction("amax"),
+    "ReduceMean": _reduction("mean"),
+    "ReduceMin": _reduction("amin"),
+    "ReduceSum": _reduction("sum"),
     "Relu": lambda a, x: x.relu(),
     "Reshape": reshape,
     "Shape": lambda a, x: torch.tensor(x.shape[a.get("start") : a.get("end")], dtype=torch.long),
     "Slice": slice_,
+    "Split": split,
     "Squeeze": squeeze,
     "Sub": lambda a, x, y: x - y,
     "Sum": lambda a, *x: sum(x[1:], x[0]),
+    "TopK": top_k,
     "Transpose": lambda a, x: x.permute(a.get("perm", list(range(x.dim()))[::-1])),
     "Unsqueeze": unsqueeze,
 }

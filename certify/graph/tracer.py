@@ -1,0 +1,203 @@
+"""Records the torch functions that a network calls on its input.
+
+Watching the calls, and not the modules, sees through hooks, pruning, parametrisations and subclasses. A tensor that
+the tracer did not see being made counts as a constant, so whatever could make one from the input must be refused.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from certify.errors import UnsupportedError
+from certify.graph import reductions  # noqa: F401 (registers its rules)
+from certify.graph.builder import Builder, Value
+from certify.graph.functions import RULES
+from certify.graph.graph import Graph
+
+# These learn nothing about the values of their first argument,
+_METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "device", "dtype", "is_cuda", "is_cpu"}
+_METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "requires_grad", "is_nested", "layout", "stride"}
+_METADATA |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+# and these nothing about those of the others.
+_TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_TORCH_MODULES = (None, "torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
+
+
+class Refusal(UnsupportedError):
+    """`what` names the call that has no rule."""
+
+    what = ""
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def _place() -> str:
+    """The innermost module that is running, and its name in the outermost."""
+    selves = (info.frame.f_locals.get("self") for info in inspect.stack(0) if info.function == "forward")
+    modules = [module for module in selves if isinstance(module, nn.Module)]
+    if not modules:
+        return "the network"
+    name = next((name for name, module in modules[-1].named_modules() if module is modules[0]), "")
+    return f"layer {name!r} ({type(modules[0]).__name__})" if name else type(modules[0]).__name__
+
+
+def _memory(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # sparse tensors and wrappers have none of their own
+        return 0
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.builder = Builder(tuple(x.shape[1:]), x.device, dtype)
+        # Holding a tensor keeps its id and its memory from being reused. Positions, as of a maximum, have no value.
+        self.traced: dict[int, tuple[Tensor, int, Value | None]] = {}
+        self.memories: set[int] = set()
+        self.refusal: Refusal | None = None
+        self.busy = False
+        self.track(x, Value(0, tuple(x.shape)))
+
+    def track(self, tensor: Tensor, value: Value | None) -> None:
+        self.traced[id(tensor)] = (tensor, tensor._version, value)
+        self.memories.add(_memory(tensor) or -1)
+
+    def value(self, argument: Any) -> Any:
+        if id(argument) not in self.traced:
+            return argument
+        tensor, version, value = self.traced[id(argument)]
+        if tensor._version != version:
+            raise UnsupportedError("on a tensor that was changed in place through a view")
+        if value is None:
+            raise UnsupportedError("on an index that depends on the input")
+        return value
+
+    def refuse(self, what: str) -> NoReturn:
+        hint = "return the logits" if "softmax" in what else "replace it, or certify by smoothing"
+        if not self.refusal:
+            self.refusal = Refusal(f"{_place()} uses {what}, for which there are no exact bounds; {hint}")
+            self.refusal.what = what
+        raise self.refusal from None
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self.busy = True
+        try:
+            yield
+        finally:
+            self.busy = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name(func)
+        if self.busy:
+            return func(*args, **kwargs)
+        own = getattr(func, "__module__", None) in _TORCH_MODULES
+        read = args[:1] if own and name in _TEMPLATES else (args[1:] if own and name in _METADATA else args, kwargs)
+        tensors = [leaf for leaf in tree_leaves(read) if isinstance(leaf, Tensor)]
+        constants = [tensor for tensor in tensors if id(tensor) not in self.traced]
+        if any(_memory(tensor) in self.memories for tensor in constants):
+            self.refuse(f"{name} on an alias of a tensor that depends on the input")
+        if len(constants) == len(tensors):
+            with self._working() if name in _METADATA or name in _TEMPLATES else nullcontext():
+                return func(*args, **kwargs)
+        rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
+        if rule is None or not own:
+            self.refuse(name)
+        if strange := {type(tensor) for tensor in constants} - {Tensor, nn.Parameter}:
+            self.refuse(f"{name} on a {strange.pop().__name__}")  # a subclass may give the function any meaning
+        try:
+            with self._working():
+                return self._record(rule, func, args, kwargs)
+        except UnsupportedError as error:
+            self.refuse(f"{name} {error}")
+
+    def _record(self, rule: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
+        values, named = tree_map(self.value, (args, kwargs))
+        target = args[0] if args else kwargs.get("input")
+        with torch.no_grad():
+            result = func(*args, **kwargs)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if not isinstance(results[0], Tensor) or results[0].dtype not in (torch.float32, torch.float64):
+            raise UnsupportedError("with a result that is not a float32 or float64 tensor")
+        if not all(tensor.numel() for tensor in results):
+            raise UnsupportedError("with an empty result")
+        if result is target and id(result) not in self.traced:
+            raise UnsupportedError("in place on a constant")
+        named = {{"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in named.items()}
+        try:
+            made = rule(self.builder, tuple(results[0].shape), *values, **named)
+        except UnsupportedError:
+            raise
+        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError):
+            # torch took them, so they are a form that the rule lacks, or depend on the input where it needs a number.
+            raise UnsupportedError("with these arguments") from None
+        made = made if isinstance(made, list) else [made]
+        if not all(isinstance(v, Value) and v.size == t.shape for v, t in zip(made, results, strict=False)):
+            raise UnsupportedError("with these arguments")
+        for i, tensor in enumerate(results):
+            self.track(tensor, made[i] if i < len(made) else None)
+        return result
+
+
+class _Guard(TorchDispatchMode):
+    """Sits below the tracer, where TorchScript and compiled extensions pass too, and refuses what it missed."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes longer than most proofs
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if not self.tracer.busy:
+                name, leaves = func.overloadpacket.__name__, tree_leaves((args, kwargs))
+                if torch.Tag.nondeterministic_seeded in func.tags:
+                    self.tracer.refuse(f"random numbers ({name}) in eval mode")
+                if any(isinstance(leaf, Tensor) and _memory(leaf) in self.tracer.memories for leaf in leaves):
+                    self.tracer.refuse(f"{name} out of Python's sight, as in TorchScript or an extension")
+            return func(*args, **(kwargs or {}))
+
+
+def trace(
+    forward: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype | None = None, *, guarded: bool = False
+) -> Graph:
+    """The graph of `forward` on inputs like `x`, unchecked. Gradients flow from it to the live parameters."""
+    gradients = torch.is_grad_enabled()
+    # Inference tensors do not count their changes in place.
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast(x.device.type, enabled=False):
+        example = x[:1].detach().clone()
+        tracer = _Tracer(example, dtype or x.dtype)
+        try:
+            with tracer, _Guard(tracer) if guarded else nullcontext():
+                output = forward(example)
+        except UnsupportedError:
+            raise
+        except Exception:
+            if not tracer.refusal:
+                raise
+    if tracer.refusal:  # the network caught it, or wrapped it in another error
+        raise tracer.refusal
+    if id(output) not in tracer.traced:
+        raise UnsupportedError(
+            "the network must return one tensor of logits, computed from its input by torch functions"
+        )
+    try:
+        return tracer.builder.finish(tracer.value(output))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the network's output rests {error}; return logits made without that") from None
