@@ -1,5 +1,6 @@
-"""Exact ℓ∞ certificates at every validation epoch."""
+"""Exact certificates at every validation epoch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from callbacks.base import Certification
@@ -11,7 +12,7 @@ _LONGEST_BUDGET = 1500  # DDP gives up on a rank that is 30 minutes late
 
 
 class ExactCertification(Certification):
-    """Logs how much of a validation subset the network itself provably classifies correctly within ℓ∞ `eps`.
+    """Logs how much of a validation subset the network itself provably classifies correctly within `eps`.
 
     `val/exact/certified_acc` is proved, and `val/exact/upper_acc` adds the unknowns: the truth lies between them.
 
@@ -19,7 +20,11 @@ class ExactCertification(Certification):
         eps: The radius, in pixel units.
         samples: The size of the subset.
         budget: Seconds for each epoch. What is not decided by then is unknown.
-        method: `exact`, or only the cheaper stages: `lp`, `crown` or `ibp`.
+        method: `exact`, `smt`, or only the cheaper stages: `lp`, `crown` or `ibp`.
+        norm: Of the distance: `inf`, `1`, or with `crown` and `ibp` also `2`.
+        brightness: In place of `eps`, the range of b in x′ = clip(c·x + b).
+        contrast: The range of c.
+        search: What `exact` does with the samples that bounds leave open; by default the verifier's choice.
         solver: `cbc` or `highs`; by default the verifier's choice.
         attack: Whether to look for counterexamples before solving.
         timeout: Seconds for each sample; by default the verifier's.
@@ -30,11 +35,15 @@ class ExactCertification(Certification):
 
     def __init__(
         self,
-        eps: float,
+        eps: float | None = None,
         *,
         samples: int = 50,
         budget: float = 30.0,
         method: str = "exact",
+        norm: str | int = "inf",
+        brightness: Sequence[float] | None = None,
+        contrast: Sequence[float] | None = None,
+        search: str | None = None,
         solver: str | None = None,
         attack: bool = True,
         timeout: float | None = None,
@@ -44,7 +53,11 @@ class ExactCertification(Certification):
     ) -> None:
         if not 0 < budget <= _LONGEST_BUDGET:
             raise InputError(f"budget is seconds for each epoch, above 0 and at most {_LONGEST_BUDGET}; got {budget}")
-        optional = {"solver": solver, "timeout": timeout, "workers": workers}
-        given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
-        verifier = Verifier(eps, method=method, attack=attack, budget=budget, seed=seed, **given)
-        super().__init__("val/exact/", [(verifier, exact_metrics())], [float(eps)], samples, every_n_epochs, seed)
+        optional: dict[str, Any] = {"method": method, "norm": str(norm), "search": search, "solver": solver}
+        optional |= {"timeout": timeout, "workers": workers}
+        given = {name: value for name, value in optional.items() if value is not None}
+        verifier = Verifier(
+            eps, brightness=brightness, contrast=contrast, attack=attack, budget=budget, seed=seed, **given
+        )
+        radii = [] if eps is None else [float(eps)]
+        super().__init__("val/exact/", [(verifier, exact_metrics())], radii, samples, every_n_epochs, seed)

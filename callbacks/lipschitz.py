@@ -1,7 +1,5 @@
 """ℓ2 certificates from the Lipschitz bound at every validation epoch."""
 
-from collections.abc import Sequence
-
 from callbacks.base import Certification
 from certify.lipschitz.certifier import Lipschitz
 from certify.metrics import lipschitz_metrics

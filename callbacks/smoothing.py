@@ -1,6 +1,7 @@
 """Randomized smoothing at every validation epoch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from callbacks.base import Certification
 from certify.metrics import predict_metrics, smoothing_metrics
@@ -54,8 +55,9 @@ class SmoothingCertification(Certification):
             seed=seed,
         )
         radii = sorted_radii(sigma if radii is None else radii)
+        shared: dict[str, Any] = predict.settings() | {"n": n}
         smoothing = Smoothing(
-            **predict.settings() | {"n": n},
+            **shared,
             n0=n0,
             radius=radii if sequential else None,
             two_sided=two_sided,

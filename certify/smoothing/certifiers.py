@@ -209,7 +209,7 @@ class Smoothing(_Voting):
             known = statistics.log_wealth(k, drawn, np.minimum(needed, 1)) >= enough
             passed[active] |= known & (k > needed * drawn)
             decided[active] |= known
-            going = ~decided[active].all(axis=1)
+            going = np.logical_not(decided[active].all(axis=1))
             if not going.any():
                 break
             active = active[going]

@@ -15,7 +15,7 @@ from certify.certifier import dtype_of
 from certify.errors import InputError, first_line
 from certify.graph.graph import Graph, Node
 from certify.graph.lowering import lower
-from certify.graph.ops import Affine, Conv, Dense, MaxPool, ReLU, Reshape
+from certify.graph.ops import Affine, Conv, Dense, MaxPool, Op, ReLU, Reshape
 from certify.graph.values import Shape
 from certify.smoothing.noise import Noise
 
@@ -37,6 +37,8 @@ class Forward:
         images: How many images to poll together: enough to spread the cost of the noise, and few enough that records
             keep coming.
     """
+
+    _tail: Callable[[Tensor], Tensor]
 
     def __init__(
         self, model: nn.Module, x: Tensor, noise: Noise, batch_size: int | None, precision: str, compile: bool = False
@@ -64,7 +66,7 @@ class Forward:
         self.images = max(1, min(2**21 // (24 * width), MOST_IMAGES))
 
     def _use_module(self, model: nn.Module, x: Tensor) -> None:
-        self._tail: Callable[[Tensor], Tensor] = model
+        self._tail = model
         self._head: Graph | None = None
         self._shape, self._channels_last, self._buffer = tuple(x.shape[1:]), False, x.new_empty(0)
 
@@ -145,6 +147,10 @@ class _InPlaceReLU(ReLU):
         return F.leaky_relu_(x[0], self.slope) if self.slope else x[0].relu_()
 
 
+def _flattens_an_image(op: Op) -> bool:
+    return isinstance(op, Reshape) and (len(op.in_shape), len(op.shape)) == (3, 1)
+
+
 def _as_convolution(dense: Dense, image: Shape) -> Conv:
     """A dense layer on a flattened `image`, as one window that covers it.
 
@@ -169,10 +175,9 @@ def _streamlined(graph: Graph) -> Graph:
         elif isinstance(op, MaxPool) and isinstance(before, ReLU):  # they commute, and pooling leaves less to do
             nodes[source] = Node(op, earlier)
             nodes[i] = Node(replace(before, in_shape=op.shape, shape=op.shape), inputs)
-        elif isinstance(op, Dense) and type(before) is Reshape and (len(before.in_shape), len(before.shape)) == (3, 1):
-            if op.weight.is_cpu:
-                nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
-                nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
+        elif isinstance(op, Dense) and op.weight.is_cpu and _flattens_an_image(before):
+            nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
+            nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
     for i, (op, inputs) in enumerate(nodes):
         # A reshaped tensor may be a view of one that is needed later.
         if (

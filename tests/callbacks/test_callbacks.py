@@ -111,6 +111,20 @@ def test_on_a_gpu(tmp_path):
     assert_true_metrics(run.callback_metrics)
 
 
+@pytest.mark.parametrize(
+    ("threat", "certified"),
+    [
+        ({"eps": 0.42, "norm": 1}, 0.4),
+        ({"eps": 0.04, "norm": "2", "method": "crown"}, 0.8),
+        ({"brightness": [0, 0.1]}, 0.8),  # only the two images just below the boundary cross it
+        ({"contrast": [0.4, 1]}, 0.5),  # every bright one does
+    ],
+)
+def test_other_threat_models(tmp_path, threat, certified):
+    metrics = trainer(tmp_path, ExactCertification(**threat)).validate(Threshold(), loader(), verbose=False)[0]
+    assert metrics[EXACT] == metrics["val/exact/upper_acc"] == pytest.approx(certified)
+
+
 def test_the_lipschitz_callback_logs_true_distances(tmp_path):
     best = ModelCheckpoint(monitor="val/lipschitz/certified_acc", mode="max")
     run = trainer(tmp_path, best, LipschitzCertification(0.1), precision="bf16-mixed")
@@ -214,6 +228,9 @@ def test_refusals_come_before_the_first_step(tmp_path, model, callback, validati
         (lambda: SmoothingCertification(0.25, predict_n=10), "use n = 11 or more"),
         (lambda: smoothing(samples=0), "samples"),
         (lambda: smoothing(radii=[-1]), "radii"),
+        (lambda: ExactCertification(), "eps"),
+        (lambda: exact(brightness=[0, 0.1]), "without eps"),
+        (lambda: LipschitzCertification(-1), "eps"),
         (lambda: exact(budget=3600), "budget"),
         (lambda: ExactCertification(-0.1), "eps|ε"),
     ],
