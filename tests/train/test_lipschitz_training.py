@@ -1,0 +1,83 @@
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from certify import InputError
+from certify.lipschitz.certifier import Lipschitz
+from train.lipschitz import LipschitzNet, Margin, MaxMin
+from train.main import main
+from train.step import Step
+
+X = torch.rand(64, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+Y = torch.arange(64) % 3
+
+
+def network(**options):
+    torch.manual_seed(0)
+    return LipschitzNet(shape=[2, 8, 8], classes=3, **{"hidden": [32, 16]} | options)
+
+
+def train(model, objective, steps):
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        objective.loss(Step(model, X, Y)).backward()
+        optimizer.step()
+
+
+def test_max_min_sorts_pairs():
+    assert MaxMin()(torch.tensor([[1.0, 5.0, 3.0, -2.0]])).tolist() == [[3, 5, 1, -2]]
+
+
+@pytest.mark.parametrize(("kernel", "stride", "least"), [(2, 2, 0.99), (3, 1, 0.3), (4, 2, 0.5), (3, 2, 0.5)])
+def test_the_layers_stay_1_lipschitz_under_training(kernel, stride, least):
+    model = network(channels=[8], kernels=[kernel], strides=[stride])
+    train(model, Margin(1.0), 5)
+    assert least < Lipschitz.constant(model.layers[:-1], X) < 1.001
+
+
+@pytest.mark.parametrize("std", [None, [0.5, 0.25]])
+def test_the_loss_is_a_hinge_on_the_certified_radius(std):
+    model = network(std=std).eval()
+    y = model(X).argmax(1)
+    shortfalls = [2 - (record.radius or 0) for record in Lipschitz()(model, X, y)]
+    loss = Margin(2.0, temperature=1e-4).loss(Step(model, X, y))
+    assert loss.item() == pytest.approx(sum(shortfalls) / len(X), abs=1e-3)
+
+
+def test_training_certifies_random_labels_and_survives_a_reload():
+    model, reloaded = network(), network()
+    assert sum(r.verdict == "certified" for r in Lipschitz(0.2)(model, X, Y)) < 25  # chance is 21
+    train(model, Margin(0.5), 60)
+    reloaded.load_state_dict(model.state_dict())
+    records = Lipschitz(0.2)(model, X, Y)
+    assert sum(r.verdict == "certified" for r in records) > 55
+    assert [r.radius for r in Lipschitz(0.2)(reloaded, X, Y)] == [r.radius for r in records]
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: network(hidden=[7]), "even"),
+        (lambda: network(channels=[8]), "kernels"),
+        (lambda: Margin(-1), "eps"),
+        (lambda: Margin(1, temperature=math.nan), "temperature"),
+        (lambda: Margin(1).initialise(nn.Linear(2, 2)), "LipschitzNet"),
+    ],
+)
+def test_bad_settings(action, message):
+    with pytest.raises(InputError, match=message):
+        action()
+
+
+def test_the_recipe_trains_and_its_checkpoint_certifies_with_no_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = ["--data", "digits", "--data.batch_size", "100", "--model.network.hidden", "[64,64]"]
+    main(["fit", "--config", "mnist_lipschitz", *small, "--trainer.max_epochs", "2", "--trainer.accelerator", "cpu"])
+    main(["certify", str(next(tmp_path.rglob("best.ckpt"))), "--out", "results"])
+    rows = [json.loads(line) for line in (tmp_path / "results" / "lipschitz.jsonl").read_text().splitlines()]
+    assert all((row["verdict"] == "certified") == ((row["radius"] or 0) >= 1.58) for row in rows)
+    assert sum(row["verdict"] == "certified" for row in rows) > 0.25 * len(rows)

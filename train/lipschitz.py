@@ -1,0 +1,98 @@
+"""A network that is 1-Lipschitz in ℓ2 up to its last layer, and the loss that widens its margins.
+
+Neither is trusted: the certificate comes from `certify.Lipschitz`'s own bound on the final weights.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from deel.torchlip import SpectralConv2d, SpectralLinear
+from torch import Tensor, nn
+
+from certify.errors import InputError
+from train.networks import Network
+from train.objectives import Objective
+from train.step import Step, not_negative
+
+
+class MaxMin(nn.Module):
+    """Sorts each channel of the first half with its partner in the second. Unlike ReLU, it keeps a gradient's norm."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = x.chunk(2, 1)
+        return torch.cat([torch.maximum(a, b), torch.minimum(a, b)], 1)
+
+
+class LipschitzNet(Network):
+    """Convolutions and dense layers of norm at most 1, each followed by MaxMin, and then a free dense layer.
+
+    Args:
+        hidden: The width of each hidden dense layer; even. Their weights are orthogonal.
+        channels: Of each convolution; even.
+        kernels: The side of each one's kernel. One that exceeds its stride is scaled down for the overlap.
+        strides: Each one's stride.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[int] = (256, 256, 256, 256),
+        channels: Sequence[int] = (),
+        kernels: Sequence[int] = (),
+        strides: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not len(channels) == len(kernels) == len(strides) or min((*kernels, *strides), default=1) < 1:
+            raise InputError("channels, kernels and strides need one positive number for each convolution")
+        if any(width < 2 or width % 2 for width in (*channels, *hidden)):
+            raise InputError(f"MaxMin sorts pairs, so channels and hidden must be even; got {[*channels, *hidden]}")
+        self._stretch = 1 / min(kwargs.get("std") or [1.0])
+        for width, kernel, stride in zip(channels, kernels, strides, strict=True):
+            self._add(SpectralConv2d(self._width, width, kernel, stride, padding=(kernel - 1) // 2))
+            self._add(MaxMin())
+        self._add(nn.Flatten())
+        for width in hidden:
+            self._add(SpectralLinear(self._width, width))
+            self._add(MaxMin())
+        self._add(nn.Linear(self._width, self.classes))
+
+    def slopes(self) -> Tensor:
+        """The Lipschitz constant that the design gives h_y − h_t, at [y, t]."""
+        rows = self.layers[-1].get_parameter("weight").float()
+        return self._stretch * torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+class Margin(Objective):
+    """A smooth hinge on how far the certified ℓ2 radius falls short of `eps`, for a `LipschitzNet`.
+
+    With rₜ the radius against class t, the loss is T · ln(1 + Σ exp((eps − rₜ) / T)).
+
+    Args:
+        eps: The ℓ2 radius to train for, in pixel units.
+        temperature: T, the width of the hinge's bend, in the same units.
+        weight: Its factor in the loss.
+    """
+
+    def __init__(self, eps: float, temperature: float = 0.1, weight: float = 1.0) -> None:
+        super().__init__(weight)
+        if not 0 < temperature < math.inf:
+            raise InputError(f"temperature must be a positive number, such as 0.1; got {temperature}")
+        self.eps, self.temperature = not_negative("eps", eps), temperature
+
+    def initialise(self, network: nn.Module) -> None:
+        if not isinstance(network, LipschitzNet):
+            raise InputError(
+                f"Margin needs a network with a known Lipschitz constant, which {type(network).__name__} lacks; "
+                "use train.lipschitz.LipschitzNet"
+            )
+
+    def loss(self, step: Step) -> Tensor:
+        assert isinstance(step.network, LipschitzNet)
+        logits, label = step.forward(step.x).float(), step.y[:, None]
+        with step.float32():
+            radii = (logits.gather(1, label) - logits) / step.network.slopes()[step.y].clamp(min=1e-12)
+            shortfall = (self.eps - radii).scatter(1, label, 0)
+            return self.temperature * F.cross_entropy(shortfall / self.temperature, step.y)
