@@ -98,7 +98,8 @@ class Network(nn.Module):
                 f"{type(self).__name__} does not fit images of shape {self._input_shape} ({first_line(error)}); "
                 "choose another network"
             ) from None
-        self.layers.append(layer.train())
+        # Pooling and convolution run up to twice as fast in this layout.
+        self.layers.append(layer.train().to(memory_format=torch.channels_last))  # type: ignore[call-overload]
 
     def _add_dense(self, hidden: Sequence[int], batch_norm: bool = False) -> None:
         if min(hidden, default=1) < 1:

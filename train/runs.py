@@ -35,7 +35,7 @@ def checkpoints(callbacks: list[pl.Callback], validation_period: int) -> list[pl
     certifying = [callback for callback in callbacks if isinstance(callback, Certification)]
     if certifying and not any(isinstance(callback, ModelCheckpoint) and callback.monitor for callback in callbacks):
         first = min(certifying, key=lambda callback: callback._prefix != "val/exact/")
-        monitor = first._prefix + next(name for name in first._jobs[0][1] if name.startswith("certified_acc"))
+        monitor = first._prefix + [name for name in first._jobs[0][1] if name.startswith("certified_acc")][-1]
         period = math.lcm(first._period, validation_period)
         kept.append(
             BestCheckpoint(

@@ -1,0 +1,24 @@
+# MTL-IBP (De Palma et al. 2024) on a five-layer CNN with batch norm, for ℓ∞ 0.1.
+seed_everything: 0
+data:
+  source: mnist
+  batch_size: 128
+model:
+  network:
+    class_path: train.networks.CNN
+    init_args: {channels: [16, 32, 32], kernels: [4, 4, 3], strides: [2, 2, 1], hidden: [200], batch_norm: true}
+  objective:
+    class_path: train.objectives.MTLIBP
+    init_args: {eps: 0.15, alpha: 0.2, ramp: [0.2, 3]}
+  optimizer:
+    class_path: torch.optim.Adam
+    init_args: {lr: 2e-3}
+  decay:
+    class_path: train.schedules.Cosine
+    init_args: {hold: 0.4}
+trainer:
+  max_epochs: 10
+  gradient_clip_val: 10
+  callbacks:
+    - class_path: callbacks.ExactCertification
+      init_args: {eps: 0.1, samples: 100, budget: 1.5}
