@@ -133,6 +133,6 @@ def noise_warning(certifier: Certifier, inputs: Inputs) -> str | None:
     if settings["sigma"] == inputs.run.sigma and len(kinds) == 1:
         return None
     return (
-        f"warning: the network was trained with {inputs.run.noise} noise of σ = {inputs.run.sigma:g}, but is certified with "
-        f"{settings['noise']} noise of σ = {settings['sigma']:g}; the certificates hold, but are likely to be weaker"
+        f"warning: the network was trained with {inputs.run.noise} noise of σ = {inputs.run.sigma:g}, but is certified "
+        f"with {settings['noise']} noise of σ = {settings['sigma']:g}; the certificates hold, but may be weaker"
     )

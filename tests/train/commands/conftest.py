@@ -1,6 +1,7 @@
 """Small models and data on disk, and the command line."""
 
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -92,3 +93,17 @@ def cli(capfd, tmp_path, monkeypatch):
 def rows():
     """Reads a result file's lines, without the one field that differs from run to run."""
     return lambda path: [json.loads(line) | {"seconds": None} for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def guide():
+    """The code blocks in one language under a heading of a page of the docs."""
+
+    def blocks(page, heading, language="sh"):
+        text = (Path(__file__).parents[3] / "docs" / page).read_text(encoding="utf-8")
+        section = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+        found = re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
+        assert found
+        return found
+
+    return blocks

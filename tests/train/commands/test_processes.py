@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from onnxruntime import InferenceSession
 
 from train.commands import team
 from train.main import main
@@ -45,8 +47,8 @@ def verdicts(found):
 def start(tmp_path):
     started = []
 
-    def run(*argv, launcher=(), **options):
-        command = [sys.executable, *map(str, (*launcher, SCRIPT, *argv))]
+    def run(*argv, program=(sys.executable, SCRIPT), **options):
+        command = list(map(str, (*program, *argv)))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, **{"cwd": tmp_path, "start_new_session": True} | pipes | options))
         return started[-1]
@@ -90,17 +92,6 @@ def test_chunks_cover_each_sample_once(size, ranks):
     parts = team.chunks(size, ranks)
     assert [k for part in parts for k in range(size)[part]] == list(range(size))
     assert len(parts) >= min(size, ranks)
-
-
-def test_two_devices_write_what_one_does(cli, linear, rows):
-    command = [*linear.command, "--eps", 0.04, "--sigma", 0.1, "--n", 500]
-    cli(*command, "--out", "one")
-    cli(*command, "--out", "two", "--devices", 2)
-    assert rows("two/smoothing.jsonl") == rows("one/smoothing.jsonl")
-    assert verdicts(rows("two/exact.jsonl")) == verdicts(rows("one/exact.jsonl"))
-    for index in (row["index"] for row in rows("two/exact.jsonl") if row["verdict"] == "falsified"):
-        with np.load(f"two/counterexamples/exact_{index}.npz") as file:
-            assert (file["counterexample"].ravel() @ linear.w + linear.b < 0) != linear.y[index]
 
 
 @pytest.mark.parametrize(
@@ -147,19 +138,30 @@ def test_a_dead_rank_fails_the_command(start, hard, tmp_path):
     wait_until(lambda: all(map(gone, family)))
 
 
-def test_two_torchrun_nodes_with_no_shared_folder(start, hard, rows, undisturbed, tmp_path):
-    port, nodes = free_port(), []
-    for node in range(2):
-        (tmp_path / str(node)).mkdir()
-        launcher = (
-            f"-m torch.distributed.run --nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
-        )
-        nodes.append(start(*hard, "--out", "out", launcher=launcher.split(), cwd=tmp_path / str(node)))
+def test_two_torchrun_nodes_with_no_shared_folder(start, guide, hard, rows, undisturbed, tmp_path):
+    """The guide's command, with a `certlight` that adds the options which keep the solver busy."""
+    launcher = tmp_path / "certlight"
+    launcher.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{SCRIPT}" "$@" {" ".join(hard[4:])}\n')
+    launcher.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    env, nodes = os.environ | {"PATH": path, "HOST": "127.0.0.1", "PORT": str(free_port())}, []
+    for node in "01":
+        (tmp_path / node).mkdir()
+        shutil.copy(hard[1], tmp_path / node / "model.onnx")
+        shutil.copy(hard[3], tmp_path / node / "test.npz")
+        command = guide("distributed.md", "Many machines")[0]
+        nodes.append(start(command, program=("sh", "-c"), cwd=tmp_path / node, env=env | {"NODE": node}))
     outputs = [node.communicate() for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "certified" in outputs[0][0] and not outputs[1][0]
     assert verdicts(rows(tmp_path / "0/out/exact.jsonl")) == verdicts(undisturbed)
-    assert not list((tmp_path / "1").iterdir())
+    assert not (tmp_path / "1/out").exists()
+    session, found = InferenceSession(hard[1]), [row for row in undisturbed if row["verdict"] == "falsified"]
+    assert found
+    for row in found:
+        with np.load(tmp_path / f"0/out/counterexamples/exact_{row['index']}.npz") as file:
+            assert np.abs(file["counterexample"] - file["image"]).max() <= 0.08 + 1e-7
+            assert session.run(None, {"x": file["counterexample"][None]})[0].argmax() != row["label"]
 
 
 @pytest.fixture
