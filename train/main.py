@@ -35,6 +35,8 @@ def usage() -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Unless it succeeds, exit: with status 2 for bad input, 1 for a failure, 130 for Ctrl-C."""
+    if argv is None:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # not every encoding has ε and ℓ
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:

@@ -19,14 +19,14 @@ def main(argv: list[str]) -> None:
     from train.commands.display import print_table, say
     from train.report.page import write_report
     from train.report.sources import read_sources
-    from train.report.tables import make_tables
+    from train.report.tables import make_tables, narrowed
 
     sources = read_sources([Path(path).expanduser() for path in args.paths])
     tables = make_tables(sources)
     page = write_report(Path(args.out).expanduser(), sources, tables)
     for result in sources.results:
         say(result.caption)
-    for table in tables:
+    for table in map(narrowed, tables):
         say(f"\n{table.title}", style="bold")
         print_table(table.header, table.shown(), text_columns=table.text_columns)
     say(f"\nThe page is {page}")

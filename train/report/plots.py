@@ -75,7 +75,7 @@ def make_plots(sources: Sources) -> list[Plot]:
 
 
 def _figure(caption: list[str], height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
-    lines = [line for text in caption for line in textwrap.wrap(text, 160, subsequent_indent="    ")]
+    lines = [line for text in caption for line in textwrap.wrap(text, 175, subsequent_indent="    ")]
     footer = 0.15 * len(lines) + 0.1
     figure = Figure((WIDTH, height + footer), layout="constrained")
     share = footer / (height + footer)
@@ -174,7 +174,7 @@ def _costs(runs: list[Run]) -> Iterator[Plot]:
         for number, (run, each) in enumerate(zip(runs, curves, strict=True)):
             for curve in (curve for (_, key), curve in each.items() if key == name):
                 _line(panel, curve, run.label, color=f"C{number % 10}")
-        panel.set(title=titles[name], xlabel="epoch", ylim=(0, None))
+        panel.set(title=titles[name], xlabel="epoch", ylim=(0, 1.08 * panel.get_ylim()[1]))
     if len(runs) > 1:
         _legend(panels[0])
     yield _done("costs", "What makes the network easy to verify", caption, figure)
@@ -259,17 +259,16 @@ def _stages(results: list[Result]) -> Iterator[Plot]:
 
 
 def _counterexamples(result: Result, number: int) -> Iterator[Plot]:
-    examples = []
-    for record in result.records:
-        if record.counterexample_class is None or not result.folder or len(examples) == EXAMPLES:
-            continue
-        if (path := counterexample_path(result.folder, result.method, record.index)).exists():
+    examples, broken = [], [record for record in result.records if record.counterexample_class is not None]
+    few = min(len(broken), EXAMPLES)
+    for record in (broken[k * len(broken) // few] for k in range(few)):  # spread, as data may be sorted by class
+        if result.folder and (path := counterexample_path(result.folder, result.method, record.index)).exists():
             try:
                 with np.load(path) as file:
                     image, found = file["image"], file["counterexample"]
             except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
                 raise InputError(f"{path} is damaged ({first_line(error)}); restore or delete it") from None
-            if image.ndim == 3 and (image != found).any():
+            if image.ndim == 3 and image.shape == found.shape and (image != found).any():
                 examples.append((record, image, found))
     if not examples:
         return

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import groupby, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -139,6 +140,31 @@ def make_tables(sources: Sources) -> list[Table]:
         ],
     )
     return [table for table in (accuracy, settled, runs) if table.rows]
+
+
+def narrowed(table: Table) -> Table:
+    """For a terminal: in the accuracy table, what a result's rows share is listed down the first column."""
+    if table.name != "accuracy":
+        return table
+    rows: list[tuple[Cell, ...]] = []
+    named = (dict(zip(table.header, row, strict=True)) for row in table.shown())
+    for (name, method), (first, *rest) in groupby(named, lambda row: (row["name"], row["method"])):
+        facts = [name, method if first["status"] == "complete" else f"{method}, {first['status']}"]
+        facts += [
+            f"{key.replace('_', ' ')} {first[key]}" for key in ("clean", "abstained", "mean_radius") if first[key]
+        ]
+        figures = [
+            (
+                f"{row['threat']} {row['radius']}",
+                row["certified"],
+                row["upper"],
+                row["low_95"] and f"{row['low_95']} to {row['high_95']}",
+            )
+            for row in (first, *rest)
+        ]
+        rows += [(fact, *(cells or [None] * 4)) for fact, cells in zip_longest(facts, figures)]
+        rows.append((None,) * 5)
+    return table._replace(header=("result", "at", "certified", "upper", "95% interval"), text_columns=2, rows=rows[:-1])
 
 
 def epoch_table(sources: Sources) -> Table:

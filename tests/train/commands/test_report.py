@@ -139,7 +139,9 @@ def test_an_incomplete_result_is_marked_and_claims_no_more_than_it_has(cli, line
 
 def test_a_log_of_cohen_et_al_counts_only_correct_rows(cli, drawn):
     Path("sigma_0.50").write_text(LOG)
-    assert "the log does not record σ" in cli("report", "sigma_0.50", "--out", "report").out
+    out = " ".join(cli("report", "sigma_0.50", "--out", "report").out.split())
+    assert "the log does not record σ" in out and "abstained 25.00%" in out and "mean radius 0.3" in out
+    assert "ℓ2 0.5 25.00% 0.63% to 80.59%" in out
     found = {float(row["radius"]): row for row in table("accuracy")}
     assert [float(found[radius]["certified"]) for radius in (0, 0.25, 0.5, 1)] == [0.5, 0.5, 0.25, 0]
     assert float(found[0]["mean_radius"]) == pytest.approx(0.3) and found[0]["abstained"] == "0.25"
