@@ -21,7 +21,7 @@ from torch import Tensor
 
 from certify.certifier import device_of, evaluating
 from certify.errors import InputError, first_line
-from certify.exact.cascade import Cascade, Queries
+from certify.exact.cascade import Cascade, Queries, Search
 from certify.exact.pool import Pool, fair_share
 from certify.exact.problem import Specification
 from certify.exact.stages import Stages
@@ -294,6 +294,7 @@ def answer_query(
     query: Query,
     *,
     deadline: float = inf,
+    search: Search = "auto",
     solver: str = "cbc",
     attack: bool = True,
     workers: int | None = None,
@@ -313,7 +314,7 @@ def answer_query(
     device, proved, reasons = device_of(model), 0, []
     with evaluating(model), closing(Pool(workers or fair_share())) as pool:
         stages = Stages(model, torch.zeros(1, *model.input_shape, device=device), strict=False, seed=seed)
-        cascade = Cascade(stages, lambda: pool, "exact", solver, attack, deadline)
+        cascade = Cascade(stages, lambda: pool, "exact", solver, attack, deadline, search)
         batches = _batches(query, model.input_shape, cascade.batch_size(device), deadline, device)
         for finding in cascade.run(batches):
             if finding.point is not None and finding.outputs is not None:

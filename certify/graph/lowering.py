@@ -13,7 +13,7 @@ from certify.graph.graph import Graph
 from certify.graph.tracer import trace
 from certify.graph.values import Interval
 
-__all__ = ["GraphModule", "lower", "replay", "trace"]
+__all__ = ["GraphModule", "first_run", "lower", "replay", "trace"]
 
 
 class GraphModule(nn.Module):
@@ -61,6 +61,18 @@ def replay(model: nn.Module, x: Tensor) -> Tensor:
     return torch.stack([output.flatten() for output in outputs])
 
 
+def first_run(model: nn.Module, x: Tensor) -> Tensor:
+    """`replay`, for a model that may not fit the inputs."""
+    try:
+        return replay(model, x)
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
+        ) from error
+
+
 def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Graph:
     """The graph of `model`, which must be in eval mode, checked against it on `x` and on random inputs."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
@@ -69,14 +81,7 @@ def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Grap
         noise = torch.rand((4, *x.shape[1:]), generator=torch.Generator().manual_seed(0)).to(x)
         # The last two lie far outside [0, 1], to wake the units that images leave off.
         probes = torch.cat([x[:2], noise[:2], 4 * noise[2:3] - 2, 32 * noise[3:] - 16]).float()
-        try:
-            first = replay(model, probes[:1])
-        except InputError:
-            raise
-        except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
-            raise InputError(
-                f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
-            ) from error
+        first = first_run(model, probes[:1])
         if isinstance(model, GraphModule) and _is_its_graph(model):
             graph = model.graph.to(x.device)
         else:

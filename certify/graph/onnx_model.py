@@ -21,6 +21,14 @@ _DTYPES = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.DOUBLE: torch
 _UNFOLDABLE = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
 
 
+def start_session(serialised: bytes) -> Any:
+    """ONNX Runtime on one core, computing each operator as it is written."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
+
+
 class OnnxModel(GraphModule):
     """An ONNX network that takes batches of any size, of inputs shaped `input_shape`.
 
@@ -46,7 +54,7 @@ class OnnxModel(GraphModule):
         with torch.no_grad():
             graph = trace(lambda x: _run(proto, constants, name, x.reshape(size)), example, torch.float64)
         super().__init__(graph)
-        self.input_shape, self._input, self._proto = shape, (name, size, dtype), proto.SerializeToString()
+        self.input_shape, self._input, self.serialised = shape, (name, size, dtype), proto.SerializeToString()
         self._session: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,10 +62,7 @@ class OnnxModel(GraphModule):
 
     def original(self, x: Tensor) -> Tensor:
         if self._session is None:
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = 1, 4
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            self._session = onnxruntime.InferenceSession(self._proto, options, ["CPUExecutionProvider"])
+            self._session = start_session(self.serialised)
         name, size, dtype = self._input
         (output,) = self._session.run(None, {name: x.to("cpu", dtype).reshape(size).numpy()})
         return torch.from_numpy(output).to(x.device)

@@ -30,7 +30,10 @@ def _windows(a: Attributes, x: Tensor, kernel: list[int]) -> tuple[list[int], li
     if not (mode := a.get("auto_pad", "")).startswith("SAME"):
         return strides, dilations, pads[:2], pads[2:]
     axes = zip(x.shape[2:], strides, dilations, kernel, strict=True)
-    totals = [max(0, (-(-n // s) - 1) * s + d * (k - 1) + 1 - n) for n, s, d, k in axes]
+    totals = [(-(-n // s) - 1) * s + d * (k - 1) + 1 - n for n, s, d, k in axes]
+    if min(totals) < -1 or dilations != [1, 1] or a.get("ceil_mode"):  # ONNX Runtime departs from the standard there
+        raise UnsupportedError("with auto_pad, and dilation, ceil_mode or strides far past the kernel; give pads")
+    totals = [max(0, total) for total in totals]
     less, more = [t // 2 for t in totals], [t - t // 2 for t in totals]
     return (strides, dilations, less, more) if mode == "SAME_UPPER" else (strides, dilations, more, less)
 
@@ -66,8 +69,10 @@ def average_pool(a: Attributes, x: Tensor) -> Tensor:
         raise UnsupportedError("with dilation")
     if before == after and all(2 * p <= k for p, k in zip(before, kernel, strict=True)):
         return F.avg_pool2d(x, kernel, strides, before, ceil, whole)
+    if ceil:
+        raise UnsupportedError("with uneven padding and ceil_mode")
     ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype)
-    mean, share = (F.avg_pool2d(F.pad(t, _sides(before, after)), kernel, strides, 0, ceil) for t in (x, ones))
+    mean, share = (F.avg_pool2d(F.pad(t, _sides(before, after)), kernel, strides) for t in (x, ones))
     return mean if whole else mean / share
 
 
@@ -134,14 +139,11 @@ def split(a: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor
     return x.split(_listed(a, "split", sizes) or -(-x.shape[axis] // a["outputs"]), axis)
 
 
-def top_k(a: Attributes, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def top_k(a: Attributes, x: Tensor, k: Tensor | None = None) -> Tensor:
     axis, count = a.get("axis", -1), int(a["k"] if k is None else k)
     if count > 1 and not a.get("sorted", 1):
         raise UnsupportedError("in no fixed order")
-    values, indices = x.sort(axis, bool(a.get("largest", 1)))
-    return (
-        (values, indices) if count == x.shape[axis] else (values.narrow(axis, 0, count), indices.narrow(axis, 0, count))
-    )
+    return x.sort(axis, bool(a.get("largest", 1))).values.narrow(axis, 0, count)
 
 
 def clip(a: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:

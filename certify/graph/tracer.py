@@ -7,6 +7,7 @@ the tracer did not see being made counts as a constant, so whatever could make o
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -184,7 +185,9 @@ def trace(
         example = x[:1].detach().clone()
         tracer = _Tracer(example, dtype or x.dtype)
         try:
-            with tracer, _Guard(tracer) if guarded else nullcontext():
+            # A module under torch.compile would have the tracer compiled along with it.
+            eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+            with eager, tracer, _Guard(tracer) if guarded else nullcontext():
                 output = forward(example)
         except UnsupportedError:
             raise

@@ -7,6 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from certify.errors import InputError
+from train.commands import importing
 from train.commands.parsing import Parser, count, number
 
 GRACE = 0.5  # seconds in which the search may notice its deadline by itself
@@ -21,6 +22,7 @@ def _parser() -> Parser:
     parser.add_argument("query", metavar="SPEC.vnnlib", help="the query, plain or gzipped")
     parser.add_argument("--timeout", type=number, default=300, help="seconds for the whole command")
     parser.add_argument("--out", metavar="FILE", help="write the answer to this file too")
+    parser.add_argument("--search", choices=["auto", "milp", "branching"], default="auto", help="the last stage")
     parser.add_argument("--solver", choices=["cbc", "highs"], default="cbc", help="for the MILP")
     parser.add_argument("--attack", type=bool, default=True, help="look for a counterexample by gradient descent")
     parser.add_argument("--workers", type=count, help="solver processes; by default one for each core")
@@ -44,10 +46,11 @@ def main(argv: list[str]) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.open("a").close()  # fail now, not after the search
 
-    import torch
+    with importing():
+        import torch
 
-    from certify.graph.onnx_model import load_onnx
-    from certify.vnnlib import Answer, answer_query, read_query
+        from certify.graph.onnx_model import load_onnx
+        from certify.vnnlib import Answer, answer_query, read_query
 
     # The search watches the clock. The alarm is for what does not, such as reading a huge file.
     alarm = threading.Timer(min(max(deadline - monotonic(), 0) + GRACE, threading.TIMEOUT_MAX), _thread.interrupt_main)
@@ -56,7 +59,7 @@ def main(argv: list[str]) -> None:
         try:
             alarm.start()
             model = load_onnx(paths[0]).to("cuda" if torch.cuda.is_available() else "cpu")
-            options = {name: args[name] for name in ("solver", "attack", "workers", "seed")}
+            options = {name: args[name] for name in ("search", "solver", "attack", "workers", "seed")}
             answer = answer_query(model, read_query(paths[1]), deadline=deadline, **options)
         finally:
             alarm.cancel()
