@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 from certify.results import read_records
 
 SCRIPT = Path(__file__).parents[1] / "train.py"
-WIDTHS = (16, 20, 20, 3)
+WIDTHS = (16, 24, 24, 3)
 
 
 def make_inputs(folder: Path, samples: int) -> None:
@@ -45,7 +45,7 @@ def make_inputs(folder: Path, samples: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=200)
+    parser.add_argument("--samples", type=int, default=400)
     parser.add_argument("--eps", default="0.1")
     args = parser.parse_args()
     command = [sys.executable, SCRIPT, "certify", "net.onnx", "--data", "data.npz", "--eps", args.eps]

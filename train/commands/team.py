@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import multiprocessing
 import os
 import signal
@@ -20,11 +19,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from certify.errors import InputError, first_line
+from certify.exact.pool import fair_share
 from certify.records import Record
 
 if TYPE_CHECKING:
@@ -35,19 +36,21 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 POLL, BEAT = 0.02, 0.5  # seconds
 SILENCE, START_UP = 60, 600  # seconds without a heartbeat, or before the first, after which a process counts as dead
-SMALLEST_CHUNK, LARGEST_CHUNK = 8, 512
 
 
 class TeamError(OSError):
     """Another process failed, or cannot be reached."""
 
 
-def chunks(size: int, ranks: int) -> list[slice]:
-    """Large chunks first, since certifiers batch across samples, and small ones last, so that ranks end together."""
-    smallest, edges = min(SMALLEST_CHUNK, max(1, size // ranks)), [0]
-    while (left := size - edges[-1]) > 0:
-        edges.append(edges[-1] + min(left, LARGEST_CHUNK, max(smallest, math.ceil(left / (3 * ranks)))))
-    return list(map(slice, edges, edges[1:]))
+def chunks(todo: list[int], ranks: int, cores: int) -> list[list[int]]:
+    """Large chunks first, since certifiers batch across samples, and small ones last, so that ranks end together.
+
+    Even the smallest can keep a rank's solver workers busy, one on each of its `cores`.
+    """
+    smallest, edges = max(1, min(4 * cores, len(todo) // ranks)), [0]
+    while (left := len(todo) - edges[-1]) > 0:
+        edges.append(edges[-1] + max(smallest, left // (2 * ranks)))
+    return [todo[start:stop] for start, stop in pairwise(edges)]
 
 
 class Team:
@@ -103,14 +106,13 @@ class Ranks(Team):
         write: Callable[[Record], None],
     ) -> None:
         if self.rank:
-            todo = self._get(f"{method}/todo")
-            for record in self._my_share(method, todo, work):
+            for record in self._my_share(method, self._get(f"{method}/chunks"), work):
                 self.store.set(f"record/{self.store.add('sent', 1)}", _pack(record))  # type: ignore[arg-type]
             return
         goal, self._write = self._received + len(todo), write
         try:
-            self._put(f"{method}/todo", todo)
-            for record in self._my_share(method, todo, work):
+            self._put(f"{method}/chunks", parts := chunks(todo, self.size, fair_share()))
+            for record in self._my_share(method, parts, work):
                 with self._writing:
                     write(record)
                 goal -= 1
@@ -120,11 +122,11 @@ class Ranks(Team):
                 self._write = None
 
     def _my_share(
-        self, method: str, todo: list[int], work: Callable[[list[int]], Iterator[Record]]
+        self, method: str, parts: list[list[int]], work: Callable[[list[int]], Iterator[Record]]
     ) -> Iterator[Record]:
-        parts, number = chunks(len(todo), self.size), self.rank
+        number = self.rank
         while number < len(parts):
-            yield from work(todo[parts[number]])
+            yield from work(parts[number])
             number = self.size - 1 + self.store.add(f"{method}/taken", 1)
 
     def _put(self, key: str, value: Any) -> None:

@@ -89,8 +89,8 @@ def free_port():
 
 @pytest.mark.parametrize(("size", "ranks"), [(0, 2), (1, 3), (7, 2), (100, 2), (50_000, 8)])
 def test_chunks_cover_each_sample_once(size, ranks):
-    parts = team.chunks(size, ranks)
-    assert [k for part in parts for k in range(size)[part]] == list(range(size))
+    parts = team.chunks(list(range(size)), ranks, 4)
+    assert [k for part in parts for k in part] == list(range(size))
     assert len(parts) >= min(size, ranks)
 
 
