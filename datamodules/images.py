@@ -116,7 +116,9 @@ class _Tensors(Dataset):
 
 def _loader(images: _Tensors, size: int, sampler: DistributedSampler, drop_last: bool = False) -> DataLoader:
     # With a generator of its own, a loader leaves the training's random stream alone.
-    return DataLoader(images, size, sampler=sampler, collate_fn=tuple, drop_last=drop_last, generator=torch.Generator())
+    return DataLoader(
+        images, batch_size=size, sampler=sampler, collate_fn=tuple, drop_last=drop_last, generator=torch.Generator()
+    )
 
 
 def augment(x: Tensor, shift: int, flip: bool) -> Tensor:

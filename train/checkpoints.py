@@ -106,7 +106,11 @@ def load_test_data(checkpoint: Checkpoint, *, data: str | None = None, data_dir:
         return load_split(data, "test", data_dir=data_dir)
     if not data and not run:
         raise InputError("the checkpoint does not say what to certify it on; give --data NAME, FILE.npz or FOLDER")
-    spec = _named_spec(data, run, checkpoint.trust) if data else _checked(run, checkpoint.trust)
+    spec = (
+        _named_spec(data, run, checkpoint.trust)
+        if data
+        else _checked({key: run[key] for key in run.keys() - {"data"}}, checkpoint.trust)
+    )
     if data_dir:
         spec = spec | {"init_args": spec.get("init_args", {}) | {"data_dir": data_dir}}
     return _test_split(_build(spec))
@@ -149,7 +153,7 @@ def _foreign(value: Any, key: str) -> Iterator[str]:
 
 def _checked(spec: Any, trust: bool) -> dict[str, Any]:
     if not trust:
-        check_trusted(spec | {"data": None})
+        check_trusted(spec)
     return spec
 
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,6 +31,7 @@ _NOISE = (
     ".*LeafSpec",
     ".*smaller than the logging interval",
     ".*exists and is not empty",
+    "Be aware that when using `ckpt_path`",
 )
 
 
@@ -46,24 +49,25 @@ def run(argv: Sequence[str]) -> None:
             sys.exit(143)  # Lightning's own status is 0
         except SystemExit as stop:
             if isinstance(stop.__context__, KeyboardInterrupt):
+                signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning leaves it ignored
                 raise KeyboardInterrupt from None
             raise
 
 
 class _Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        # jsonargparse lists every member of a union that failed, and quotes whole values: the last reason is the one.
-        lines = [line.strip(" -") for line in message.splitlines()]
-        noise = (
-            "Expected a <class 'NoneType'>",
-            "Subtypes:",
-            "Errors:",
-            "Given value",
-            "Does not validate",
-            "Problem with",
-        )
-        reasons = dict.fromkeys(line[:200] for line in lines if line and not line.startswith(noise))
-        raise InputError(f"{' '.join(reasons)[:600]} (see `{self.prog} --help`)") from ex
+        raise InputError(f"{_reasons(message)} (see `{self.prog} --help`)") from ex
+
+
+def _reasons(message: str) -> str:
+    """jsonargparse's error in one line, without the whole values and the members of a union that it lists."""
+    padding = r"Expected a <class 'NoneType'>|Subtypes:|Errors:|Given value|Does not validate|Problem with"
+    lines = (line.strip(" -") for line in message.splitlines())
+    text = " ".join(dict.fromkeys(line[:200] for line in lines if line and not re.match(padding, line)))
+    return re.sub(r'Parser key ("config": )?| \(see `[^`]*`\)', "", text)[:500]
 
 
 class CLI(LightningCLI):
@@ -145,6 +149,7 @@ class CLI(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         self.model.config = self._settings()
+        self.model.configure_optimizers()  # a bad setting is refused before the run's folder is made
         if isinstance(self.datamodule, ImageData) and self.config.data.class_path in checkpoints.OWN_DATA:
             self.datamodule.splits = self._data.splits  # read once
 
@@ -177,7 +182,9 @@ class CLI(LightningCLI):
         if self.command != "fit":
             self.save_config_callback = None
         elif options.enable_checkpointing is not False:
-            callbacks = callbacks + runs.checkpoints(callbacks, options.check_val_every_n_epoch or 1)
+            callbacks = callbacks + runs.checkpoints(
+                callbacks, options.check_val_every_n_epoch or 1, options.logger is False
+            )
         if options.logger in (None, True):
             fitting = self.command == "fit"
             kwargs["logger"] = runs.csv_logger(
@@ -244,7 +251,7 @@ def _as_input_errors() -> Iterator[None]:
         cause: BaseException | None = error
         while cause and not isinstance(cause, InputError):  # jsonargparse wraps what a constructor raises
             cause = cause.__cause__
-        raise cause or InputError(" ".join(str(error).split())[:400]) from None
+        raise cause or InputError(_reasons(str(error))) from None
 
 
 @contextmanager

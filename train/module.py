@@ -1,6 +1,7 @@
 """The LightningModule: a network, an objective and regularizers."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,10 +66,10 @@ class Classifier(pl.LightningModule):
         return optimizer
 
     def on_train_start(self) -> None:
-        self._reseed()  # a run that resumes within an epoch skips the next hook
+        self._start_epoch()  # a run that resumes within an epoch skips the next hook
 
     def on_train_epoch_start(self) -> None:
-        self._reseed()
+        self._start_epoch()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         epoch = self.current_epoch + batch_idx / self.trainer.num_training_batches
@@ -92,6 +93,7 @@ class Classifier(pl.LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self._finish()
+        self.log("train/seconds", time.perf_counter() - self._began, sync_dist=True)  # with its validation
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if dataloader_idx == 0:
@@ -121,10 +123,11 @@ class Classifier(pl.LightningModule):
         trained_with = {"sigma": noise.sigma, "noise": noise.name} if noise else {}
         checkpoint[KEY] = {"format": FORMAT, "config": self.config, **trained_with}
 
-    def _reseed(self) -> None:
+    def _start_epoch(self) -> None:
         """Ranks share the run's seed, but must not share their noise. And a resumed run draws what it would have."""
         entropy = (self._seed, self.global_step, self.global_rank)
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        self._began = time.perf_counter()
 
     def _set_rate(self, epoch: float) -> float:
         epochs, steps = self.trainer.max_epochs or -1, self.trainer.max_steps  # -1 stands for no limit
@@ -187,4 +190,5 @@ class Classifier(pl.LightningModule):
                 suspects.append(f"the weight of {type(term).__name__}, {term.weight:g}, is too high")
             elif isinstance(getattr(term, "eps", None), Epsilon):
                 suspects.append(f"{type(term).__name__}'s eps rises too fast or too far (lengthen its ramp)")
-        return suspects or ["the learning rate is too high, or training has only begun"]
+        young = [f"{self.global_step} steps are too few"] if self.global_step < 100 else []
+        return young + suspects or ["the learning rate is too high"]

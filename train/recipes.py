@@ -57,6 +57,6 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}{line}: {error.problem}; mend the YAML") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not text in UTF-8; save it in that encoding") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} holds no settings; it needs keys such as model, data and trainer")
+    if not isinstance(config, dict) or not all(isinstance(config.get(key, {}), dict) for key in ("model", "trainer")):
+        raise InputError(f"{path} is not a recipe; it needs model, data or trainer, each with settings indented below")
     return config

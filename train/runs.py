@@ -29,8 +29,11 @@ class LastCheckpoint(ModelCheckpoint):
     """Apart from the best one, since `save_last` moves only when that does."""
 
 
-def checkpoints(callbacks: list[pl.Callback], validation_period: int) -> list[pl.Callback]:
-    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy: exact before smoothed."""
+def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_folder: bool) -> list[pl.Callback]:
+    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy: exact before smoothed.
+
+    In a `shared_folder` the names are numbered, so that an earlier run's files stay.
+    """
     kept: list[pl.Callback] = []
     certifying = [callback for callback in callbacks if isinstance(callback, Certification)]
     if certifying and not any(isinstance(callback, ModelCheckpoint) and callback.monitor for callback in callbacks):
@@ -39,10 +42,14 @@ def checkpoints(callbacks: list[pl.Callback], validation_period: int) -> list[pl
         period = math.lcm(first._period, validation_period)
         kept.append(
             BestCheckpoint(
-                filename="best", monitor=monitor, mode="max", every_n_epochs=period, enable_version_counter=False
+                filename="best",
+                monitor=monitor,
+                mode="max",
+                every_n_epochs=period,
+                enable_version_counter=shared_folder,
             )
         )
-    return [*kept, LastCheckpoint(filename="last", save_on_train_epoch_end=True, enable_version_counter=False)]
+    return [*kept, LastCheckpoint(filename="last", save_on_train_epoch_end=True, enable_version_counter=shared_folder)]
 
 
 class Progress(TQDMProgressBar):

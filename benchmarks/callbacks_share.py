@@ -1,0 +1,43 @@
+"""The share of a recipe's wall time that its certification callbacks take.
+
+python -m benchmarks.callbacks_share runs/mnist_stable/version_0     the whole of a finished run
+python -m benchmarks.callbacks_share mnist_stable --data_dir data    its first epochs, run now
+"""
+
+import argparse
+import csv
+import tempfile
+from pathlib import Path
+
+from train.main import main as certlight
+
+
+def report(run: Path) -> None:
+    rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
+
+    def column(name: str) -> list[float]:
+        return [float(row[name]) for row in rows if row[name]]
+
+    epochs = column("train/seconds")
+    timers = [name for name in rows[0] if name.startswith("val/") and name.endswith("/seconds")]
+    callbacks = [sum(seconds) for seconds in zip(*map(column, timers), strict=True)]
+    print("by epoch:", *(f"{part / whole:.0%}" for part, whole in zip(callbacks, epochs, strict=False)))
+    print(f"{len(epochs)} epochs, {sum(epochs):.0f} s, of which callbacks {sum(callbacks) / sum(epochs):.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", help="a run's folder, or a recipe")
+    parser.add_argument("--epochs", default="2")
+    parser.add_argument("--data_dir", default="data")
+    args = parser.parse_args()
+    if Path(args.run).is_dir():
+        return report(Path(args.run))
+    with tempfile.TemporaryDirectory() as root:
+        options = ["--trainer.max_epochs", args.epochs, "--trainer.default_root_dir", root]
+        certlight(["fit", "--config", args.run, "--data.data_dir", args.data_dir, *options])
+        return report(next(Path(root).glob("*/version_0")))
+
+
+if __name__ == "__main__":
+    main()
