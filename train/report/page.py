@@ -25,7 +25,8 @@ def write_report(out: Path, sources: Sources, tables: list[Table]) -> Path:
     (out / "report.md").write_text(markdown, encoding="utf-8")
     template = files("train.report").joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-        incomplete=[each.label for each in (*sources.runs, *sources.results) if each.status != "complete"],
+        incomplete=[run.label for run in sources.runs if run.status != "complete"]
+        + [result.label for result in sources.results if result.status != "complete"],
         captions=captions,
         plots=[(plot, base64.b64encode(plot.png).decode()) for plot in plots],
         tables=tables,

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        done = 1 + max((max(epochs) for epochs in (*self.logged.values(), *self.certified.values())), default=-1)
+        done = 1 + max(chain(*self.logged.values(), *self.certified.values()), default=-1)
         return f"incomplete: {done} of {self.planned} epochs" if self.planned and done < self.planned else "complete"
 
     @property
