@@ -20,7 +20,7 @@ Tunings = dict[int, Tuning]  # by node
 
 def chunk_elements(device: torch.device) -> int:
     """How many numbers one tensor of a batch should hold: a CPU is fastest within its caches."""
-    return 2**19 if device.type == "cpu" else 2**25
+    return 2**18 if device.type == "cpu" else 2**25
 
 
 class Crown:

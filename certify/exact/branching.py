@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from certify.exact.milp import Part
-from certify.exact.problem import Problem
+from certify.exact.problem import FEW_INPUTS, Problem
 from certify.exact.splitting import Domains, InputSplitter, ReluSplitter
 from certify.exact.stages import Stages
 
-FEW_INPUTS = 16
 MEMORY = 2**30  # bytes, for all stacks together
 MOST_PARTS = 32  # more fully split subproblems than this are one MILP, not many
 _AT_ONCE = 16
-_FIRST_LOOK = 0.05  # the part of its limit that each sample gets before any gets more
 
 
-@dataclass
+@dataclass(eq=False)
 class Tree:
     """One sample's search. Every part of its allowed set is either closed, with a bound in `floor`, or listed."""
 
     sample: int
+    key: int
     floor: Tensor
     limit: float
     stack: list[Domains]
@@ -34,6 +33,10 @@ class Tree:
     seconds: float = 0.0
     visited: int = 0
     failure: str | None = None
+
+    @property
+    def slow(self) -> bool:
+        return self.seconds > min(0.5, self.limit / 20)
 
     @property
     def closed(self) -> float:
@@ -52,12 +55,12 @@ class Tree:
         return parts
 
 
-@dataclass(frozen=True)
-class Handover:
-    """A sample on which branching has ended, and the `parts` of it that are still open."""
+class Handover(NamedTuple):
+    """A sample on which branching has ended, and its fully split `parts` if nothing else is open."""
 
+    key: int
     problem: Problem
-    parts: list[Part]
+    parts: list[Part] | None
     failure: str | None
 
 
@@ -71,49 +74,47 @@ def has_few_inputs(problem: Problem) -> bool:
 
 
 class Branching:
-    """Call `step` while `busy`. A sample is handed over when settled, out of time, or once `stalled` says so."""
+    """Call `step` while `busy`. A sample is handed over when settled, out of time or memory, or fully split."""
 
-    def __init__(self, stages: Stages, problem: Problem, deadline: float, stalled: Callable[[Tree], bool]) -> None:
-        self.problem, self._deadline, self._stalled = problem, deadline, stalled
+    def __init__(self, stages: Stages, problem: Problem, deadline: float) -> None:
+        self.problem, self._deadline, self._keys = problem, deadline, problem.keys.tolist()
         self._splitter = (InputSplitter if has_few_inputs(problem) else ReluSplitter)(stages, problem)
         self._waiting = problem.by_promise().tolist()
-        self._trees: list[Tree] = []
+        self.trees: list[Tree] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._trees or self._waiting)
+        return bool(self.trees or self._waiting)
 
     def drop(self, key: int) -> None:
         """Forget a sample that was settled elsewhere."""
-        keys = self.problem.keys.tolist()
-        self._waiting = [sample for sample in self._waiting if keys[sample] != key]
-        self._trees = [tree for tree in self._trees if keys[tree.sample] != key]
+        self.trees = [tree for tree in self.trees if tree.key != key]
 
     def step(self) -> list[Handover]:
         problem = self.problem
-        while self._waiting and len(self._trees) < max(_AT_ONCE, self._splitter.size // 64):
+        while self._waiting and len(self.trees) < max(_AT_ONCE, self._splitter.size // 64):
             sample = self._waiting.pop(0)
             floor = torch.where(problem.open[sample], inf, problem.lower[sample])
             limit = float(problem.limit[sample] - problem.seconds[sample])
-            self._trees.append(Tree(sample, floor, limit, [self._splitter.roots(sample)]))
+            self.trees.append(Tree(sample, self._keys[sample], floor, limit, [self._splitter.roots(sample)]))
         if monotonic() < self._deadline:
             self._expand()
-        sizes = [sum(domains.bytes for domains in tree.stack) for tree in self._trees]
+        sizes = [sum(domains.bytes for domains in tree.stack) for tree in self.trees]
         if sum(sizes) > MEMORY:
-            self._trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
+            self.trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
         ended, unsettled = [], problem.open.any(1).tolist()
-        for tree in self._trees:
+        for tree in self.trees:
             if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
                 tree.failure = "timeout"
             crowded = sum(domains.count for domains in tree.stuck) > MOST_PARTS
-            if not tree.stack or tree.failure or crowded or not unsettled[tree.sample] or self._stalled(tree):
+            if not tree.stack or tree.failure or crowded or not unsettled[tree.sample]:
                 ended.append(tree)
-        self._trees = [tree for tree in self._trees if all(tree is not other for other in ended)]
+        self.trees = [tree for tree in self.trees if tree not in ended]
         return [self._hand_over(tree) for tree in ended]
 
     def _expand(self) -> None:
         started, room, served, parts = monotonic(), self._splitter.size, [], []
-        for tree in sorted(self._trees, key=lambda tree: tree.seconds > _FIRST_LOOK * tree.limit):
+        for tree in sorted(self.trees, key=lambda tree: tree.slow):  # each gets a first look before any gets more
             if tree.seconds < tree.limit and (popped := tree.pop(room)):
                 served.append((tree, count := sum(domains.count for domains in popped)))
                 parts, room = parts + popped, room - count
@@ -130,20 +131,24 @@ class Branching:
             tree.visited += count
             tree.seconds += (monotonic() - started) * count / batch.count
 
-    def _hand_over(self, tree: Tree) -> Handover:
+    def problem_of(self, tree: Tree) -> Problem:
         problem = self.problem.take(self.problem.keys.new_tensor([tree.sample]))
         problem.seconds += tree.seconds
+        return problem
+
+    def _hand_over(self, tree: Tree) -> Handover:
+        problem = self.problem_of(tree)
         pending = torch.stack([torch.full_like(tree.floor, inf), *(d.lower.amin(0) for d in tree.stack + tree.stuck)])
         pending = pending.amin(0)
         problem.conclude(torch.minimum(tree.floor, pending), whole=pending == inf)
         import os
         if os.environ.get("DBG"): print("tree", int(problem.keys), "visited", tree.visited, "closed %.3f" % tree.closed, "t %.2f" % tree.seconds, "unstable", int(self._splitter.stages.unstable(problem.bounds)), "stuck", len(tree.stuck), tree.failure, bool(problem.falsified), flush=True)
-        parts = [Part(target) for target in problem.open[0].nonzero().flatten().tolist()]
-        if isinstance(self._splitter, ReluSplitter) and tree.stuck and not tree.stack and not problem.falsified:
+        parts = None
+        if isinstance(self._splitter, ReluSplitter) and tree.stuck and not tree.stack:
             leaves = Domains.join(tree.stuck)
             sides = {i: side.flatten(1).cpu().numpy() for i, side in self._splitter.layers(leaves.state[0]).items()}
             parts = [
                 Part(target, {i: side[row] for i, side in sides.items()}, float(tree.floor[target]))
                 for row, target in enumerate(leaves.lower.argmin(1).tolist())
             ]
-        return Handover(problem, parts, tree.failure)
+        return Handover(tree.key, problem, parts, tree.failure)

@@ -56,6 +56,10 @@ class Job:
         self.futures = [self._pool.submit(self._attempt, part) for part in self._parts]
         return self
 
+    @property
+    def waiting(self) -> list[Future[Solution]]:
+        return [future for future in self.futures if not future.done()]
+
     def cancel(self) -> None:
         self._cancelled = True
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from certify.bounds.ball import Ball
 from certify.graph.values import Interval
 
+FEW_INPUTS = 16  # up to here, splitting the box beats splitting ReLUs
 GAP = 1e-6  # a least margin counts as found when its bounds are this close
 
 

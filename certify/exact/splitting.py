@@ -64,7 +64,7 @@ class ReluSplitter:
         self.stages, self.problem, graph = stages, problem, stages.graph
         self.crown = Crown(graph, problem.bounds, ball=problem.ball)
         self.shapes = {i: node.shape for i, node in graph.steps() if isinstance(node.op, ReLU)}
-        self.size = max(8, min(8192, K("RB", 1) * chunk_elements(problem.keys.device) // graph.neurons))
+        self.size = max(8, min(8192, K("RB", 3) * chunk_elements(problem.keys.device) // graph.neurons))
         self._rounds = 0
 
     def roots(self, sample: int) -> Domains:
@@ -115,7 +115,7 @@ class ReluSplitter:
         rows, constants = (part[sample, target, 0] for part in problem.specification)
         goal, last = problem.goal[sample, target], len(self.stages.graph.nodes) - 1
         form, tunings = Form(rows.float(), (rows.shape[1],), sample), self._tunings(side, theta)
-        steps = K("ST", 10) * (1 if bool(side.any(1).all()) else 3)
+        steps = K("ST", 8) * (1 if bool(side.any(1).all()) else 3)
         self._optimise(form, tunings, (goal - constants).float(), steps)
         at_input, constant = self.crown.substitute(last, form, tunings)
         rough = (self.crown.input_minimum(at_input) + constant + constants).nan_to_num(-inf, -inf, -inf)
@@ -170,7 +170,7 @@ def _step_sizes(tuning: Tuning) -> tuple[Tensor, Tensor]:
     _, _, unstable, side, _ = tuning.lines[torch.float32]
     rows, split = tuning.rows.detach(), side.abs()
     typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
-    return K("LA", 0.2) * unstable + split * (K("LB", 0.2) * rows.abs() + K("LC", 0.2) * typical), 1 + 1e30 * split
+    return K("LA", 0.2) * unstable + split * (K("LB", 0.4) * rows.abs() + K("LC", 0.4) * typical), 1 + 1e30 * split
 
 
 def _gaps(tuning: Tuning) -> Tensor:
@@ -192,7 +192,7 @@ class InputSplitter:
 
     def __init__(self, stages: Stages, problem: Problem) -> None:
         self.stages, self.problem = stages, problem
-        self.size = max(4, min(8192, chunk_elements(problem.keys.device) // stages.graph.neurons))
+        self.size = max(4, min(8192, chunk_elements(problem.keys.device) // stages.graph.neurons // 2))
         self._rounds = 0
 
     def roots(self, sample: int) -> Domains:
@@ -244,16 +244,10 @@ class InputSplitter:
 
         left = (lower < inf).any(1).nonzero().flatten()
         left = left[lower[left].amin(1).argsort(descending=True)]
-        mode = K("IM", "a")
-        if mode == "a":
-            influence = torch.zeros_like(whole).index_add_(0, owner, slope.abs())
-        elif mode == "all":
-            influence = torch.zeros_like(whole).index_add_(0, owner, slopes.abs().sum(1))
-        else:
-            first = next(n.op for n in graph.nodes if hasattr(n.op, "weight") and n.op.weight.dim() == 2)
-            influence = first.weight.abs().sum(0).expand_as(whole)
-        influence = influence / (influence.amax(1, keepdim=True) + 1e-300) + K("IC", 0.05)
-        axis = ((high - low) * influence.pow(K("IP", 1.0)))[left].argmax(1, keepdim=True)
+        # The input that moves the bounds the most is split. The constant keeps any other from staying wide for good.
+        influence = torch.zeros_like(whole).index_add_(0, owner, slopes.abs().sum(1))
+        influence = influence / (influence.amax(1, keepdim=True) + 1e-300) + 0.15
+        axis = ((high - low) * influence)[left].argmax(1, keepdim=True)
         low, high = low[left], high[left]
         start, stop = low.gather(1, axis), high.gather(1, axis)
         middle = (start + stop) / 2

@@ -1,6 +1,6 @@
 """The cascade's batched stages. Each one raises lower bounds, or finds counterexamples, for the targets still open."""
 
-from math import inf
+from math import inf, prod
 from time import monotonic
 
 import torch
@@ -11,9 +11,9 @@ from certify.bounds.ball import Ball
 from certify.bounds.crown import Crown, chunk_elements
 from certify.bounds.intervals import interval_bounds, interval_minimum
 from certify.bounds.rounding import FLOAT32_ERROR, error_scale
-from certify.exact.problem import Problem, Specification
+from certify.exact.problem import FEW_INPUTS, Problem, Specification
 from certify.graph.lowering import lower, replay
-from certify.graph.ops import ReLU
+from certify.graph.ops import Piecewise, ReLU
 from certify.graph.values import Form, Interval
 
 
@@ -57,10 +57,14 @@ class Stages:
         self.offer(problem, torch.arange(len(keys), device=keys.device), x)
         return problem
 
-    def unstable(self, bounds: list[Interval]) -> Tensor:
-        relus = [node.op.undecided(bounds[node.inputs[0]]) for node in self.graph.nodes if isinstance(node.op, ReLU)]
-        none = bounds[0].lower.new_zeros(len(bounds[0].lower), dtype=torch.long)
-        return sum((undecided.flatten(1).sum(1) for undecided in relus), none)
+    def unstable(self, bounds: list[Interval], dense_weight: int = 1) -> Tensor:
+        """Each sample's count of ReLUs and other pairwise choices that the bounds leave open."""
+        count = bounds[0].lower.new_zeros(len(bounds[0].lower), dtype=torch.long)
+        for op, inputs in self.graph.nodes:
+            if isinstance(op, Piecewise):
+                undecided = op.undecided(bounds[inputs[0]]).flatten(1).sum(1)
+                count += undecided // (1 if isinstance(op, ReLU) else 2) * (dense_weight if len(op.shape) == 1 else 1)
+        return count
 
     def offer(self, problem: Problem, samples: Tensor, points: Tensor) -> None:
         """Take note of candidate counterexamples. This is the only way to `falsified`."""
@@ -113,14 +117,15 @@ class Stages:
     def attack(self, problem: Problem, deadline: float, *, steps: int, restarts: int = 0) -> None:
         """Descend on each open margin: from the corner where CROWN's bound is met, or else from random corners."""
         device, shape = problem.keys.device, self.graph.nodes[0].shape
+        restarts *= 64 if prod(shape) <= FEW_INPUTS else 1  # a gradient says little in so small a space
         # All samples get the same draws, so that no result depends on who else is in the batch.
         draws = torch.rand(restarts, *shape, generator=torch.Generator().manual_seed(self.seed)).to(device)
-        draws[::2] = draws[::2].round()
+        draws[:6:2] = draws[:6:2].round()
         order = problem.lower.argsort(1)  # the likeliest targets first: once one falls, the others need no attack
         pairs = problem.open.gather(1, order).T.nonzero().repeat_interleave(max(1, restarts), 0)
         queue = torch.stack([pairs[:, 1], order[pairs[:, 1], pairs[:, 0]], torch.arange(len(pairs), device=device)], 1)
         crown = Crown(self.graph, problem.bounds, ball=problem.ball)
-        size = max(1, 2 * chunk_elements(device) // self.graph.neurons)
+        size = max(1, 4 * chunk_elements(device) // self.graph.neurons)
         while len(queue) and monotonic() < deadline:
             (samples, targets, turn), queue = queue[:size].unbind(1), queue[size:]
             if restarts:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf, prod
 
 import torch
@@ -84,10 +85,10 @@ class Conv(Affine):
 
     def transpose(self, form: Form) -> Form:
         kernel = self.weight.shape[2:]
-        size = [
+        size = tuple(
             (form.coefficients.shape[2 + a] - 1) * self.stride[a] + self.dilation[a] * (kernel[a] - 1) + 1
             for a in (0, 1)
-        ]
+        )
         if form.patch and prod(size) < prod(self.in_shape[1:]):
             patch = form.patch._replace(
                 stride=tuple(form.patch.stride[a] * self.stride[a] for a in (0, 1)),
@@ -98,11 +99,24 @@ class Conv(Affine):
         rows = self._spread(form.dense().coefficients, self.in_shape[1:], self.padding)
         return Form(rows, self.in_shape, form.owner)
 
-    def _spread(self, rows: Tensor, size: Shape | list[int], padding: Shape) -> Tensor:
-        if rows.shape[2:] == (1, 1) and self.groups == 1 and self.weight.shape[2:] == tuple(size) and not any(padding):
-            return (rows.flatten(1) @ self.weight.flatten(1)).view(-1, *self.weight.shape[1:])
-        shape = (len(rows), self.in_shape[0], *size)
-        return torch.nn.grad.conv2d_input(shape, self.weight, rows, self.stride, padding, self.dilation, self.groups)
+    def _spread(self, rows: Tensor, size: Shape, padding: Shape) -> Tensor:
+        window, shape = rows.shape[1:], (self.in_shape[0], *size)
+
+        def spread(rows: Tensor) -> Tensor:
+            options = self.stride, padding, self.dilation, self.groups
+            return torch.nn.grad.conv2d_input((len(rows), *shape), self.weight, rows, *options)
+
+        if prod(window) * max(prod(window), prod(shape)) > 2**16 or self.weight.requires_grad:
+            return spread(rows)
+        # Between small windows, one matrix product is several times faster than many tiny convolutions.
+        if (key := (window, shape, padding)) not in self._window_matrices:
+            eye = torch.eye(prod(window), dtype=rows.dtype, device=rows.device)
+            self._window_matrices[key] = spread(eye.view(-1, *window)).flatten(1)
+        return (rows.flatten(1) @ self._window_matrices[key]).view(-1, *shape)
+
+    @cached_property
+    def _window_matrices(self) -> dict[tuple[Shape, ...], Tensor]:
+        return {}
 
     def entries(self) -> Entries:
         # Inputs are numbered from 1, so that padding shows as 0.
