@@ -128,7 +128,7 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
     figure, (panels,) = _figure(caption, 3.6, columns=1 + smoothing)
     # With one run, colours tell the quantities apart. With several they tell the runs apart, and dashes the rest.
     for number, run in enumerate(runs):
-        curves, who = epoch_curves(run), f"{run.label}: " if len(runs) > 1 else ""
+        curves, who = epoch_curves(run), f"{run.name}: " if len(runs) > 1 else ""
         latest = {result.method: result for result in run.latest}
         styles = [
             cycle({"color": f"C{number % 10}", "linestyle": dashes} for dashes in ("-", "--", "-."))
@@ -149,7 +149,7 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
                 if upper := curves.get((method, "upper_acc")):
                     band = {
                         "color": style["color"],
-                        "label": None if number else _label("unknown, up to the upper bound"),
+                        "label": None if panels[0].collections else _label("unknown, up to the upper bound"),
                     }
                     panels[0].fill_between(
                         list(curve), list(curve.values()), list(upper.values()), alpha=0.2, lw=0, **band
@@ -173,7 +173,7 @@ def _costs(runs: list[Run]) -> Iterator[Plot]:
     for panel, name in zip(panels, names, strict=True):
         for number, (run, each) in enumerate(zip(runs, curves, strict=True)):
             for curve in (curve for (_, key), curve in each.items() if key == name):
-                _line(panel, curve, run.label, color=f"C{number % 10}")
+                _line(panel, curve, run.name, color=f"C{number % 10}")
         panel.set(title=titles[name], xlabel="epoch", ylim=(0, 1.08 * panel.get_ylim()[1]))
     if len(runs) > 1:
         _legend(panels[0])
