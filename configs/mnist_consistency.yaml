@@ -11,9 +11,9 @@ model:
     init_args: {sigma: 0.5, lam: 5, eta: 0.5, m: 2}
   optimizer:
     class_path: torch.optim.Adam
-    init_args: {lr: 1e-3}
+    init_args: {lr: 1.5e-3}
 trainer:
-  max_epochs: 18
+  max_epochs: 12
   callbacks:
     - class_path: callbacks.SmoothingCertification
       init_args: {sigma: 0.5, radii: [0.5, 1.0], samples: 50, n0: 20, n: 400, predict_n: 30}
