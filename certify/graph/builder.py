@@ -1,7 +1,7 @@
 """Assembles a graph from traced values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, prod
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certify.errors import UnsupportedError
 from certify.graph.graph import Graph, Node, input_node
-from certify.graph.ops import Add, Gather, MaxMin, Op, Reshape, Scale
+from certify.graph.ops import Add, Conv, Dense, Gather, MaxMin, Op, Reshape, Scale
 from certify.graph.values import Shape
 
 
@@ -63,7 +63,21 @@ class Builder:
             constant = self.constant(value)
             return constant.reshape(constant.shape[-len(x.shape) :])
 
-        return self.add(Scale, [x], x.size, weight=aligned(factor), bias=None if shift is None else aligned(shift))
+        bias = None if shift is None else aligned(shift)
+        if bias is not None and isinstance(factor, int | float) and factor == 1 and (biased := self._biased(x, bias)):
+            return biased
+        return self.add(Scale, [x], x.size, weight=aligned(factor), bias=bias)
+
+    def _biased(self, x: Value, shift: Tensor) -> Value | None:
+        """`x + shift` as one layer, if `x` comes from a layer that lacks a bias and `shift` has the shape of one."""
+        op, inputs = self.nodes[x.node]
+        if not isinstance(op, Dense | Conv) or op.bias is not None or op.shape != x.shape:
+            return None
+        shape = (len(op.weight),) if isinstance(op, Dense) else (len(op.weight), 1, 1)
+        if shift.numel() > 1 and shift.shape != (1,) * (shift.dim() - len(shape)) + shape:
+            return None
+        self.nodes.append(Node(replace(op, bias=shift.flatten().expand(shape[0]).reshape(shape).contiguous()), inputs))
+        return Value(len(self.nodes) - 1, x.size)
 
     def numbers(self, x: Value) -> Tensor:
         """Positions counted from 1. Rearranging these shows where a function takes each output from."""

@@ -92,7 +92,9 @@ def pad(a: Attributes, x: Tensor, pads: Tensor | None = None, value: Any = None,
         return F.pad(x, _sides(before, after), value=float(a.get("value", 0) if value is None else value))
     if any(before[:2] + after[:2]):
         raise UnsupportedError(f"in mode {mode} on the first two axes")
-    return F.pad(x, _sides(before[2:], after[2:]), {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+    return F.pad(
+        x, _sides(before[2:], after[2:]), {"edge": "replicate", "wrap": "circular", "reflect": "reflect"}[mode]
+    )
 
 
 def reshape(a: Attributes, x: Tensor, shape: Tensor | None = None) -> Tensor:
@@ -212,6 +214,7 @@ OPERATORS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "Squeeze": squeeze,
     "Sub": lambda a, x, y: x - y,
     "Sum": lambda a, *x: sum(x[1:], x[0]),
+    "Tile": lambda a, x, repeats: x.repeat(repeats.tolist()),
     "TopK": top_k,
     "Transpose": lambda a, x: x.permute(a.get("perm", list(range(x.dim()))[::-1])),
     "Unsqueeze": unsqueeze,

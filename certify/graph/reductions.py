@@ -45,7 +45,8 @@ def _pairwise(b: Builder, size: Shape, x: Any, other: Any, largest: bool) -> Val
 def _extreme(b: Builder, size: Shape, x: Value, dim: Any, largest: bool) -> Value:
     rows = _groups(b, size, x, dim)
     if rows.shape[-1] == 2:
-        return _pairwise(b, size, *(b.gather(x, part.reshape(size)) for part in rows.unbind(-1)), largest)
+        first, second = (b.gather(x, part.reshape(size)) for part in rows.unbind(-1))
+        return _pairwise(b, size, first, second, largest)
     image = b.gather(x, rows[:, :, None])
     image = image if largest else neg(b, image.size, image)
     pooled = Value(max_pool2d(b, (1, prod(size), 1, 1), image, (1, rows.shape[-1])).node, size)

@@ -86,5 +86,5 @@ def main(argv: list[str]) -> None:
     print(network)
     if queries:
         print(network.parent / "instances.csv")
-    if inputs.run.sigma:
+    if any(entry["method"] in ("smoothing", "predict") for entry in inputs.run.tracked):
         print("note: this is the network itself, and not the smoothed classifier made from it", file=sys.stderr)

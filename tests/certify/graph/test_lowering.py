@@ -58,6 +58,10 @@ def test_views_and_dead_branches_cost_nothing():
     assert kinds(lower(model, images())) == ["Reshape", "Dense"]
 
 
+def test_a_shift_becomes_the_bias_that_a_layer_lacks():
+    assert kinds(lower(Call(lambda x, w, b: x.flatten(1) @ w + b, (168, 3), (3,)), images())) == ["Reshape", "Dense"]
+
+
 def test_pooling_moves_before_its_relu():
     assert kinds(lower(nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)), images())) == ["MaxPool", "ReLU", "Reshape"]
 
