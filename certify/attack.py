@@ -9,7 +9,14 @@ from certify.bounds.ball import Ball
 from certify.graph.values import Form, Interval
 
 
-def descend(margin: Callable[[Tensor], Tensor], box: Interval, start: Tensor, steps: int, first: float = 0.5, ball: Ball | None = None) -> Tensor:
+def descend(
+    margin: Callable[[Tensor], Tensor],
+    box: Interval,
+    start: Tensor,
+    steps: int,
+    first: float = 0.5,
+    ball: Ball | None = None,
+) -> Tensor:
     """For each row of `start`, the point of its box with the least `margin` that was met on the way down.
 
     Steps shrink from the part `first` of the box's width to a hundredth of it. In a `ball` they are Frank–Wolfe steps.

@@ -1,28 +1,49 @@
 """The search for good slopes and multipliers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from math import inf
 
 import torch
 from torch import Tensor
 
+from certify.graph.ops import Tuning
+
+
+class _Layer:
+    def __init__(self, tuning: Tuning) -> None:
+        assert tuning.theta is not None and tuning.rows is not None
+        self.tuning, self.theta, self.best = tuning, tuning.theta, tuning.theta.detach().clone()
+        self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
+        self.rate, self.ceiling = self.best.new_tensor(0.3), self.best.new_tensor(1.0)
+        if tuning.side is not None:
+            # A slope lies in [0, 1], but a multiplier has the scale of its layer's coefficients.
+            rows, split = tuning.rows.detach().abs(), tuning.side.abs().float()
+            typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
+            self.rate, self.ceiling = torch.lerp(self.rate, 0.4 * (rows + typical), split), 1 + 1e30 * split
+
 
 class Ascent:
-    """Adam, going uphill from 0 to a ceiling. torch.optim imports the compiler, which takes longer than most proofs.
+    """Adam, going uphill on each row's bound. torch.optim imports the compiler, which takes longer than most proofs."""
 
-    `rates` and `ceilings` have an entry for each parameter, which broadcasts to it.
-    """
+    def __init__(self, tunings: Iterable[Tuning]) -> None:
+        self._layers, self._steps = [_Layer(tuning) for tuning in tunings if tuning.theta is not None], 0
+        self.highest = torch.full((len(self._layers[0].best),), -inf, device=self._layers[0].best.device)
 
-    def __init__(self, parameters: list[Tensor], rates: list[Tensor], ceilings: list[Tensor], decay: float) -> None:
-        moments = ([torch.zeros_like(p) for p in parameters], [torch.full_like(p, 1e-20) for p in parameters])
-        self._state = list(zip(parameters, rates, ceilings, *moments, strict=True))
-        self._decay, self._steps = decay, 0
+    def note(self, bound: Tensor) -> None:
+        better, self.highest = (bound > self.highest).float(), torch.fmax(self.highest, bound)
+        for layer in self._layers:
+            layer.best.lerp_(layer.theta, better.view(-1, *[1] * (layer.theta.dim() - 1)))
 
-    @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor]) -> None:
+    def step(self, total: Tensor) -> None:
         self._steps += 1
-        size = self._decay**self._steps * (1 - 0.99**self._steps) ** 0.5 / (1 - 0.8**self._steps)
-        for (parameter, rate, ceiling, mean, square), gradient in zip(self._state, gradients, strict=True):
-            mean.lerp_(gradient, 0.2)
-            square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-            parameter.addcmul_(square.rsqrt().mul_(mean), rate, value=size).relu_()
-            torch.minimum(parameter, ceiling, out=parameter)
+        size = 0.92**self._steps * (1 - 0.99**self._steps) ** 0.5 / (1 - 0.8**self._steps)
+        gradients = torch.autograd.grad(total, [layer.theta for layer in self._layers])
+        for layer, gradient in zip(self._layers, gradients, strict=True):
+            layer.mean.lerp_(gradient, 0.2)
+            layer.square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
+            layer.theta.addcmul_(layer.square.rsqrt().mul_(layer.mean), layer.rate, value=size).relu_()
+            torch.minimum(layer.theta, layer.ceiling, out=layer.theta)
+
+    def finish(self) -> None:
+        for layer in self._layers:
+            layer.tuning.theta = layer.best

@@ -87,19 +87,32 @@ class Crown:
     def input_minimiser(self, form: Form) -> Tensor:
         return self.ball.minimiser(form, self.bounds[0]) if self.ball else form.minimiser(self.bounds[0])
 
-    def optimised_minimum(self, node: int, form: Form, steps: int, goal: Tensor | None) -> Tensor:
-        """The bound after tuning each row's slopes. The search runs in float32; any slopes in [0, 1] are sound."""
-        tunings: Tunings = {}
-        rough, ascent = form.to(torch.float32), None
-        for _ in range(steps):
+    @torch.no_grad()
+    def optimise(self, node: int, form: Form, tunings: Tunings, steps: int, goal: Tensor | None) -> None:
+        """Leave in `tunings` the best parameters that each row met. The search runs in float32, and proves nothing."""
+        form, ascent = form.to(torch.float32), None
+        for tuning in tunings.values():
+            if tuning.theta is not None:
+                tuning.theta.requires_grad_()
+        for step in range(steps):
             with torch.enable_grad():
-                bound = self.minimum(node, rough, tunings)
-                slopes = [tuning.theta for tuning in tunings.values() if tuning.theta is not None]
-                if not slopes or monotonic() > self.deadline or (goal is not None and bool((bound > goal).all())):
-                    break
-                ones = [bound.new_ones(())] * len(slopes)
-                ascent = ascent or Ascent(slopes, [0.4 * one for one in ones], ones, decay=0.97)
-                ascent.step(torch.autograd.grad(bound.sum(), slopes))
+                bound = self.minimum(node, form, tunings)
+                total = bound.sum()
+            if all(tuning.theta is None for tuning in tunings.values()):
+                return
+            ascent = ascent or Ascent(tunings.values())
+            ascent.note(bound)
+            # On a GPU, asking whether the goal is reached would cost more than it saves.
+            reached = goal is not None and not bound.is_cuda and bool((ascent.highest > goal).all())
+            if reached or step == steps - 1 or monotonic() > self.deadline:
+                break
+            ascent.step(total)
+        if ascent:
+            ascent.finish()
+
+    def optimised_minimum(self, node: int, form: Form, steps: int, goal: Tensor | None) -> Tensor:
+        tunings: Tunings = {}
+        self.optimise(node, form, tunings, steps, goal)
         with torch.no_grad():
             return self.minimum(node, form, tunings)
 
@@ -145,6 +158,8 @@ class Crown:
         # Upper bounds first: most open ReLUs turn out to be off, and then need no lower one.
         for sign, side in ((-1.0, upper.flatten(1)), (1.0, lower.flatten(1))):
             wanted = upper > lower if every else reader.undecided(self.bounds[node])
+            if steps and wanted.dim() > 2:  # in a wide convolution, tuning takes long and gains little
+                wanted &= wanted.sum(tuple(range(1, wanted.dim())), keepdim=True) <= 128
             owner, neurons = wanted.flatten(1).nonzero().unbind(1)
             signs = side.new_full((len(owner),), sign)
 

@@ -31,17 +31,11 @@ class Tree:
     stack: list[Domains]
     stuck: list[Domains] = field(default_factory=list)
     seconds: float = 0.0
-    visited: int = 0
     failure: str | None = None
 
     @property
     def slow(self) -> bool:
         return self.seconds > min(0.5, self.limit / 20)
-
-    @property
-    def closed(self) -> float:
-        """The part of the tree that is done, if every split were even (Knuth's estimate)."""
-        return 1 - float(sum(domains.share.sum() for domains in self.stack))
 
     def pop(self, count: int) -> list[Domains]:
         parts = []
@@ -128,7 +122,6 @@ class Branching:
                 own = domains if len(served) == 1 else domains.take(domains.sample == tree.sample)
                 kept += [own] if own.count else []
         for tree, count in served:
-            tree.visited += count
             tree.seconds += (monotonic() - started) * count / batch.count
 
     def problem_of(self, tree: Tree) -> Problem:
@@ -141,8 +134,6 @@ class Branching:
         pending = torch.stack([torch.full_like(tree.floor, inf), *(d.lower.amin(0) for d in tree.stack + tree.stuck)])
         pending = pending.amin(0)
         problem.conclude(torch.minimum(tree.floor, pending), whole=pending == inf)
-        import os
-        if os.environ.get("DBG"): print("tree", int(problem.keys), "visited", tree.visited, "closed %.3f" % tree.closed, "t %.2f" % tree.seconds, "unstable", int(self._splitter.stages.unstable(problem.bounds)), "stuck", len(tree.stuck), tree.failure, bool(problem.falsified), flush=True)
         parts = None
         if isinstance(self._splitter, ReluSplitter) and tree.stuck and not tree.stack:
             leaves = Domains.join(tree.stuck)

@@ -29,10 +29,11 @@ def findings_of(problem: Problem, stage: str | None, failure: str | None, which:
     lower, upper = problem.lower.amin(1), problem.upper.amin(1)
     columns = (problem.keys, problem.certified, problem.falsified, lower, upper, problem.unstable, problem.seconds)
     rows = list(zip(*(column.tolist() for column in columns), strict=True))
-    findings = []
+    blurred, findings = (problem.tolerance > problem.upper).any(1).tolist(), []
     for i in range(len(problem)) if which is None else which.nonzero().flatten().tolist():
         key, certified, falsified, low, high, unstable, seconds = rows[i]
-        reason = "rounding could exceed the margin" if low > 0 else failure or "the bounds are too loose"
+        loose = "rounding could exceed the margin" if blurred[i] else "the bounds are too loose"
+        reason = "rounding could exceed the margin" if low > 0 else failure or loose
         findings.append(
             Finding(
                 key=key,

@@ -108,7 +108,14 @@ class Job:
 
 class MilpJob(Job):
     def __init__(
-        self, problem: Problem, parts: list[Part], pool: Pool, deadline: float, encoder: Encoder, solver: str, relax: bool
+        self,
+        problem: Problem,
+        parts: list[Part],
+        pool: Pool,
+        deadline: float,
+        encoder: Encoder,
+        solver: str,
+        relax: bool,
     ) -> None:
         super().__init__(problem, parts, pool, deadline)
         self._encoder, self._solver, self._relax = encoder, solver, relax

@@ -27,7 +27,9 @@ def _sum(constant: float, terms: list[tuple[int, float]], x: list[_Neuron]) -> _
     lower, upper = (Fraction(constant) + sum(end[side] for end in ends) for side in (0, 1))
     if lower == upper:
         return _Neuron(_real(lower), lower, upper)
-    return _Neuron(z3.Sum(_real(constant), *(_real(factor) * neuron.value for factor, neuron in products)), lower, upper)
+    return _Neuron(
+        z3.Sum(_real(constant), *(_real(factor) * neuron.value for factor, neuron in products)), lower, upper
+    )
 
 
 def _largest(candidates: list[_Neuron], solver: Any) -> _Neuron:
@@ -42,7 +44,9 @@ def _largest(candidates: list[_Neuron], solver: Any) -> _Neuron:
 
 def decide(formula: Formula) -> Solution:
     solver = z3.SolverFor("QF_LRA")
-    inputs = [_Neuron(z3.FreshReal(), Fraction(a), Fraction(b)) for a, b in zip(formula.lower, formula.upper, strict=True)]
+    inputs = [
+        _Neuron(z3.FreshReal(), Fraction(a), Fraction(b)) for a, b in zip(formula.lower, formula.upper, strict=True)
+    ]
     solver.add(*(z3.And(_real(x.lower) <= x.value, x.value <= _real(x.upper)) for x in inputs))
     values = [inputs]
     for layer in formula.layers:

@@ -18,7 +18,9 @@ MAX_PRODUCTS = 100_000
 
 
 def check_size(graph: Graph) -> None:
-    products = sum(prod(op.shape) * (op.weight[0].numel() if isinstance(op, Dense | Conv) else 1) for op, _ in graph.nodes)
+    products = sum(
+        prod(op.shape) * (op.weight[0].numel() if isinstance(op, Dense | Conv) else 1) for op, _ in graph.nodes
+    )
     if products > MAX_PRODUCTS:
         raise UnsupportedError(
             f"a forward pass takes {products:,} products, and smt handles at most {MAX_PRODUCTS:,}; use the method exact"

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from math import inf, prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from certify.bounds.ascent import Ascent
 from certify.bounds.crown import Crown, Tunings, chunk_elements
 from certify.exact.problem import Problem
 from certify.exact.stages import Stages
@@ -17,20 +15,16 @@ from certify.graph.ops import ReLU, Tuning
 from certify.graph.values import Form, Interval
 
 
-def K(name, default):
-    return type(default)(os.environ.get(name, default))
-
-
 class Domains(NamedTuple):
     """A batch of subproblems, each of them a part of one sample's allowed set."""
 
     sample: Tensor
     lower: Tensor  # (domains, targets); ∞ for a target that is closed here, or left to other domains
-    share: Tensor  # of its sample's search tree
+    depth: Tensor
     state: tuple[Tensor, ...]  # the splitter's own
 
     def take(self, rows: Tensor | slice) -> Domains:
-        return Domains(self.sample[rows], self.lower[rows], self.share[rows], tuple(t[rows] for t in self.state))
+        return Domains(self.sample[rows], self.lower[rows], self.depth[rows], tuple(t[rows] for t in self.state))
 
     @property
     def count(self) -> int:
@@ -44,9 +38,9 @@ class Domains(NamedTuple):
     def join(parts: list[Domains]) -> Domains:
         if len(parts) == 1:
             return parts[0]
-        sample, lower, share, state = zip(*parts, strict=True)
+        sample, lower, depth, state = zip(*parts, strict=True)
         columns = zip(*state, strict=True)
-        return Domains(torch.cat(sample), torch.cat(lower), torch.cat(share), tuple(map(torch.cat, columns)))
+        return Domains(torch.cat(sample), torch.cat(lower), torch.cat(depth), tuple(map(torch.cat, columns)))
 
 
 class Outcome(NamedTuple):
@@ -64,7 +58,7 @@ class ReluSplitter:
         self.stages, self.problem, graph = stages, problem, stages.graph
         self.crown = Crown(graph, problem.bounds, ball=problem.ball)
         self.shapes = {i: node.shape for i, node in graph.steps() if isinstance(node.op, ReLU)}
-        self.size = max(8, min(8192, K("RB", 3) * chunk_elements(problem.keys.device) // graph.neurons))
+        self.size = max(8, min(8192, 3 * chunk_elements(problem.keys.device) // graph.neurons))
         self._rounds = 0
 
     def roots(self, sample: int) -> Domains:
@@ -73,8 +67,7 @@ class ReluSplitter:
         lower = torch.where(torch.arange(lower.shape[1], device=lower.device) == targets[:, None], lower, inf)
         side = targets.new_zeros(len(targets), sum(map(prod, self.shapes.values())), dtype=torch.int8)
         theta = torch.full_like(side, 0.5, dtype=torch.float16)
-        share = torch.full_like(lower[:, 0], 1 / len(targets))
-        return Domains(torch.full_like(targets, sample), lower, share, (side, theta))
+        return Domains(torch.full_like(targets, sample), lower, torch.zeros_like(targets), (side, theta))
 
     def layers(self, flat: Tensor) -> dict[int, Tensor]:
         parts = flat.split([prod(shape) for shape in self.shapes.values()], 1)
@@ -90,33 +83,14 @@ class ReluSplitter:
     def _bound(self, form: Form, tunings: Tunings) -> Tensor:
         return self.crown.minimum(len(self.stages.graph.nodes) - 1, form, tunings)
 
-    def _optimise(self, form: Form, tunings: Tunings, goal: Tensor, steps: int) -> None:
-        """Leave in `tunings` the best parameters that each row met."""
-        tuned = [tunings[i] for i in self.shapes]
-        thetas = [t.theta.requires_grad_() for t in tuned if t.theta is not None]
-        best, highest, ascent = [theta.detach().clone() for theta in thetas], torch.full_like(goal, -inf), None
-        for step in range(steps if thetas else 0):
-            with torch.enable_grad():
-                bound = self._bound(form, tunings)
-                total = bound.sum()
-            better, highest = (bound > highest).float(), torch.fmax(highest, bound)
-            for kept, theta in zip(best, thetas, strict=True):
-                kept.lerp_(theta, better.view(-1, *[1] * (theta.dim() - 1)))
-            if step == steps - 1 or (not bound.is_cuda and bool((highest > goal).all())):
-                break
-            ascent = ascent or Ascent(thetas, *zip(*map(_step_sizes, tuned), strict=True), decay=K("DEC", 0.9))
-            ascent.step(torch.autograd.grad(total, thetas))
-        for tuning, kept in zip(tuned, best, strict=True):
-            tuning.theta = kept
-
     def expand(self, domains: Domains) -> Outcome:
         problem, sample, (side, theta) = self.problem, domains.sample, domains.state
         before, target = domains.lower.min(1)
         rows, constants = (part[sample, target, 0] for part in problem.specification)
         goal, last = problem.goal[sample, target], len(self.stages.graph.nodes) - 1
         form, tunings = Form(rows.float(), (rows.shape[1],), sample), self._tunings(side, theta)
-        steps = K("ST", 8) * (1 if bool(side.any(1).all()) else 3)
-        self._optimise(form, tunings, (goal - constants).float(), steps)
+        steps = 8 if domains.depth.all() else 24  # all but the roots start from their parents' parameters
+        self.crown.optimise(last, form, tunings, steps, goal - constants)
         at_input, constant = self.crown.substitute(last, form, tunings)
         rough = (self.crown.input_minimum(at_input) + constant + constants).nan_to_num(-inf, -inf, -inf)
         theta = self._flat([t.theta for i in self.shapes if (t := tunings[i]).theta is not None], rough.float())
@@ -135,49 +109,41 @@ class ReluSplitter:
         if len(worst):
             corners = Form(at_input.coefficients[worst], at_input.shape, sample[worst])
             self._try(sample[worst], target[worst], self.crown.input_minimiser(corners))
-        rest = Domains(sample, domains.lower, domains.share, (side, theta)).take(left)
+        rest = Domains(sample, domains.lower, domains.depth, (side, theta)).take(left)
         gaps = self._flat([_gaps(tunings[i]) for i in self.shapes], rough.float())[left]
         stuck = ~(gaps > 0).any(1)
         parents = rest.take(~stuck)
         if not parents.count:
             return Outcome(closed, parents, rest)
         parent_form = Form(rows[left][~stuck].float(), form.shape, parents.sample)
-        neuron = self._choose(parent_form, parents, gaps[~stuck], (rough - constants)[left][~stuck].float())
+        neuron = self._choose(parent_form, parents, gaps[~stuck])
         side, theta = _split(*parents.state, neuron)
         children = parents._replace(state=()).take(torch.arange(parents.count, device=side.device).repeat_interleave(2))
-        return Outcome(closed, children._replace(share=children.share / 2, state=(side, theta.half())), rest.take(stuck))
+        return Outcome(
+            closed, children._replace(depth=children.depth + 1, state=(side, theta.half())), rest.take(stuck)
+        )
 
     def _try(self, samples: Tensor, targets: Tensor, points: Tensor) -> None:
         self._rounds += 1
         self.stages.candidates(self.problem, samples, targets, points, 10 if self._rounds % 4 == 0 else 0)
 
-    def _choose(self, form: Form, parents: Domains, gaps: Tensor, bound: Tensor) -> Tensor:
+    def _choose(self, form: Form, parents: Domains, gaps: Tensor) -> Tensor:
         """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
-        sizes, neurons = gaps.topk(min(K("KK", 4), gaps.shape[1]))
+        sizes, neurons = gaps.topk(min(4, gaps.shape[1]))
         if neurons.shape[1] == 1:
             return neurons[:, 0]
         twice = Form(form.coefficients.repeat_interleave(2, 0), form.shape, parents.sample.repeat_interleave(2))
         tried = [self._bound(twice, self._tunings(*_split(*parents.state, neuron))) for neuron in neurons.T]
-        gains = torch.stack(tried).view(len(tried), -1, 2).transpose(0, 1) - bound[:, None, None]
-        rule = K("RULE", "sum")
-        scores = {"sum": gains.sum(2), "min": gains.amin(2), "max": gains.amax(2)}[rule] + K("GW", 0.0) * sizes
-        return neurons.gather(1, torch.where(sizes > 0, scores.nan_to_num(-1e30, 1e30, -1e30), -inf).argmax(1, keepdim=True))[:, 0]
-
-
-def _step_sizes(tuning: Tuning) -> tuple[Tensor, Tensor]:
-    """Rates and ceilings. A slope lies in [0, 1]; a multiplier has the scale of its layer's coefficients."""
-    assert tuning.rows is not None
-    _, _, unstable, side, _ = tuning.lines[torch.float32]
-    rows, split = tuning.rows.detach(), side.abs()
-    typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
-    return K("LA", 0.2) * unstable + split * (K("LB", 0.4) * rows.abs() + K("LC", 0.4) * typical), 1 + 1e30 * split
+        gains = torch.stack(tried).view(len(tried), -1, 2).sum(2).T
+        scores = torch.where(sizes > 0, gains.nan_to_num(-1e30, 1e30, -1e30), -inf)
+        return neurons.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 
 def _gaps(tuning: Tuning) -> Tensor:
-    """How much of the bound each unstable ReLU's chord gives away."""
+    """How much of the bound each unstable ReLU's chord gives away. One under its lower line comes last."""
     assert tuning.rows is not None
     intercept = tuning.lines[torch.float32][1]
-    return intercept * ((-tuning.rows).relu() + K("POS", 0.01) * tuning.rows.abs())
+    return intercept * ((-tuning.rows).relu() + 0.005 * tuning.rows.abs())
 
 
 def _split(side: Tensor, theta: Tensor, neuron: Tensor) -> tuple[Tensor, Tensor]:
@@ -199,7 +165,7 @@ class InputSplitter:
         problem, index = self.problem, self.problem.keys.new_tensor([sample])
         lower = torch.where(problem.open[index], problem.lower[index], inf)
         state = tuple(bound[index] for interval in problem.bounds for bound in interval)
-        return Domains(index, lower, torch.ones_like(lower[:, 0]), state)
+        return Domains(index, lower, torch.zeros_like(index), state)
 
     def expand(self, domains: Domains) -> Outcome:
         problem, graph, sample = self.problem, self.stages.graph, domains.sample
@@ -252,13 +218,13 @@ class InputSplitter:
         start, stop = low.gather(1, axis), high.gather(1, axis)
         middle = (start + stop) / 2
         state = tuple(bound for interval in bounds[1:] for bound in interval)
-        rest = Domains(sample, lower, domains.share, state).take(left)
-        stuck = (rest.share < 2.0**-100) | ~(middle[:, 0] > start[:, 0])
+        rest = Domains(sample, lower, domains.depth, state).take(left)
+        stuck = (rest.depth > 200) | ~(middle[:, 0] > start[:, 0])
         pairs = (~stuck).nonzero().flatten().repeat_interleave(2)
         children = rest.take(pairs)
         lows = torch.stack([low, low.scatter(1, axis, middle)], 1)[~stuck].view(-1, *graph.nodes[0].shape)
         highs = torch.stack([high.scatter(1, axis, middle), high], 1)[~stuck].view(-1, *graph.nodes[0].shape)
-        children = children._replace(share=children.share / 2, state=(lows, highs, *children.state))
+        children = children._replace(depth=children.depth + 1, state=(lows, highs, *children.state))
         return Outcome(closed, children, rest.take(stuck))
 
 

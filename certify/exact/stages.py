@@ -29,7 +29,14 @@ class Stages:
         self.graph32 = self.graph.to(dtype=torch.float32)
 
     def pose(
-        self, keys: Tensor, x: Tensor, box: Interval, specification: Specification, limit: Tensor, ball: Ball | None, minimise: bool
+        self,
+        keys: Tensor,
+        x: Tensor,
+        box: Interval,
+        specification: Specification,
+        limit: Tensor,
+        ball: Ball | None,
+        minimise: bool,
     ) -> Problem:
         """A problem with its interval bounds, and with `x` as the first point tried."""
         bounds = interval_bounds(self.graph, box)

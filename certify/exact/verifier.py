@@ -93,7 +93,10 @@ class Verifier(Certifier):
         self.norm, self.search = str(norm), search
         if method in (unable := _UNABLE.get(self.norm, ())):
             others = " or ".join(name for name in get_args(Method) if name not in unable)
-            raise InputError(f"the method {method} cannot express norm {norm}; use {others}" + ", lipschitz or smoothing" * (self.norm == "2"))
+            raise InputError(
+                f"the method {method} cannot express norm {norm}; use {others}"
+                + ", lipschitz or smoothing" * (self.norm == "2")
+            )
         if method == "smt" and objective != "decide":
             raise InputError("the method smt takes only the objective decide")
         if method == "smt" and not find_spec("z3"):
@@ -157,7 +160,10 @@ class Verifier(Certifier):
         cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline, self.search)
         if self.lighting:
             for row, sample in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
-                image, specification = pixels(x[row], device_of(model)), _specification(y[row, None], classes, None, device_of(model))
+                image, specification = (
+                    pixels(x[row], device_of(model)),
+                    _specification(y[row, None], classes, None, device_of(model)),
+                )
                 inquiry = Descent(*sample, self.timeout, inf)
                 yield self.lighting.certify(cascade, image, specification, inquiry, self.objective == "margin")
             return

@@ -41,7 +41,8 @@ def _build(program: Program) -> tuple[Any, list[Any]]:
     model = mip.Model(solver_name={"cbc": mip.CBC, "highs": mip.HIGHS}[program.solver])
     model.verbose, model.threads, model.max_mip_gap, model.max_mip_gap_abs = 0, 1, 0.0, 1e-6
     model.preprocess = 0  # CBC's has been reported to call feasible models infeasible
-    model.cuts, model.pump_passes = CUTS, PUMP
+    if program.solver == "cbc":  # on these programs its cuts and its feasibility pump cost more than they give
+        model.cuts = model.pump_passes = 0
     variables = np.array([None] + [model.add_var(ub=1) for _ in range(program.inputs + len(program.lower))])
 
     def constrain(columns: np.ndarray, values: np.ndarray, extra: dict[Any, float], sense: str) -> None:
@@ -76,9 +77,6 @@ def _build(program: Program) -> tuple[Any, list[Any]]:
         constrain(columns, values, {margin: -1.0}, "<")
     model.objective = mip.minimize(margin)
     return model, inputs
-
-
-CUTS, PUMP = int(os.environ.get("CUTS", 0)), int(os.environ.get("PUMP", 0))
 
 
 def solve(program: Program) -> Solution:

@@ -76,7 +76,8 @@ def test_huge_weights_that_cancel_are_never_certified(verify, way, size):
     # The margin is 0.5 in real numbers. Float32 loses the 1 beside the large terms, and gets −0.5.
     model = network(([[size], [0], [size]], [0, 1, 0]), ([[1, 1, -1], [0, 0, 0]], [0, 0.5]))
     record = verify(model, [[0.0]], 1.0, **way)
-    assert record.verdict == "falsified" or (record.verdict == "unknown" and "rounding" in record.reason)
+    assert record.verdict in ("falsified", "unknown")
+    assert record.verdict == "falsified" or "rounding" in record.reason
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
