@@ -14,8 +14,8 @@ from certify.graph.onnx_model import OnnxModel
 NETWORKS = {
     "WK17a": "mipverify/WK17a.onnx",
     "RSL18a": "mipverify/RSL18a.onnx",
-    "256x2": "vnncomp2021/mnistfc/onnx/mnist-net_256x2.onnx",
-    "256x4": "vnncomp2021/mnistfc/onnx/mnist-net_256x4.onnx",
+    "256x2": "vnncomp2021/mnistfc/mnist-net_256x2.onnx",
+    "256x4": "vnncomp2021/mnistfc/mnist-net_256x4.onnx",
 }
 
 

@@ -14,7 +14,7 @@ model:
     - class_path: train.regularizers.L1
       init_args: {weight: 2e-5}
     - class_path: train.regularizers.ReluStability
-      init_args: {weight: 2e-4, eps: 0.1, ramp: [0, 4]}
+      init_args: {weight: 1e-3, eps: 0.1, ramp: [0, 4], samples: 16}
     - class_path: train.regularizers.WeightPruning
       init_args: {threshold: 1e-3}
   optimizer:
@@ -24,6 +24,6 @@ trainer:
   max_epochs: 20
   callbacks:
     - class_path: callbacks.ExactCertification
-      init_args: {eps: 0.1, samples: 100, budget: 3}
+      init_args: {eps: 0.1, samples: 100, budget: 3, timeout: 5}
     - class_path: callbacks.SmoothingCertification
       init_args: {sigma: 0.25, radii: [0.25, 0.5], samples: 100, n: 500}

@@ -71,7 +71,7 @@ def _reasons(message: str) -> str:
 
 
 class CLI(LightningCLI):
-    """Settings come from `--config`, or else from the checkpoint, or else from the default recipe; options go on top."""
+    """Settings come from `--config`, or else from the checkpoint, or else the default recipe; options go on top."""
 
     def __init__(self, command: str, words: list[str]) -> None:
         self.command, self.words, self.name = command, words, "default"

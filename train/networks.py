@@ -30,7 +30,7 @@ class Normalize(nn.Module):
 
 
 class PrunableReLU(nn.Module):
-    """A ReLU whose units can be fixed: `state` is 1 for the identity, −1 for zero, and 0 for a unit that still bends."""
+    """A ReLU whose units can be fixed: `state` is 1 for the identity, −1 for zero, and 0 where it still bends."""
 
     state: Tensor
 

@@ -11,7 +11,7 @@ from certify.exact.problem import Problem
 
 @dataclass(frozen=True)
 class Finding:
-    """The answer to one query. `point` and `outputs` are those of a counterexample that the original model confirmed."""
+    """The answer to one query. `point` and `outputs` are those of a counterexample that the model itself gave."""
 
     key: int
     verdict: Literal["certified", "falsified", "unknown"]

@@ -23,7 +23,7 @@ def check_size(graph: Graph) -> None:
     )
     if products > MAX_PRODUCTS:
         raise UnsupportedError(
-            f"a forward pass takes {products:,} products, and smt handles at most {MAX_PRODUCTS:,}; use the method exact"
+            f"a forward pass takes {products:,} products, but smt takes at most {MAX_PRODUCTS:,}; use the method exact"
         )
 
 

@@ -108,7 +108,7 @@ def test_l2_bounds_lie_under_every_sampled_margin_and_above_the_box(verify, kind
 
 
 def test_exact_l2_is_refused_with_the_methods_that_apply():
-    with pytest.raises(InputError, match="ibp.*lipschitz"):
+    with pytest.raises(InputError, match=r"ibp.*lipschitz"):
         Verifier(0.5, norm="2")
 
 
