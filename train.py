@@ -3,4 +3,4 @@
 if __name__ == "__main__":
     from train.main import main
 
-    raise SystemExit(main())
+    main()

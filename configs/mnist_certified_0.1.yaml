@@ -9,7 +9,7 @@ model:
     init_args: {channels: [16, 32, 32], kernels: [4, 4, 3], strides: [2, 2, 1], hidden: [200], batch_norm: true}
   objective:
     class_path: train.objectives.MTLIBP
-    init_args: {eps: 0.15, alpha: 0.2, ramp: [0.2, 2]}
+    init_args: {eps: 0.15, alpha: 0.07, ramp: [0.2, 3]}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 3e-3}
@@ -17,7 +17,7 @@ model:
     class_path: train.schedules.Cosine
     init_args: {hold: 0.4}
 trainer:
-  max_epochs: 8
+  max_epochs: 16
   gradient_clip_val: 10
   callbacks:
     - class_path: callbacks.ExactCertification

@@ -1,4 +1,7 @@
 import os
+import signal
 
 # Tests run side by side, on tensors too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests send Ctrl-C, which a run in the background would ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -22,7 +22,7 @@ from datamodules.sources import canonical, load_split, load_splits
 FORMAT = 1
 KEY = "certlight"
 OWN_DATA = ("datamodules.ImageData", "datamodules.images.ImageData")
-_TRUSTED = ("train.", "callbacks.", "datamodules.", "torch.nn.modules.", "torch.optim.")
+_TRUSTED: tuple[str, ...] = ("train.", "callbacks.", "datamodules.", "torch.nn.modules.", "torch.optim.")
 _TRUSTED += ("pytorch_lightning.callbacks.", "pytorch_lightning.loggers.", "pytorch_lightning.strategies.")
 _TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "monitor", "filename"}
 
@@ -104,13 +104,12 @@ def load_test_data(checkpoint: Checkpoint, *, data: str | None = None, data_dir:
         return load_splits(run["data"], data_dir=data_dir, val_size=options["val_size"], seed=options["seed"])["test"]
     if data and not names_class(data):
         return load_split(data, "test", data_dir=data_dir)
-    if not data and not run:
+    if data:
+        spec = _named_spec(data, run, checkpoint.trust)
+    elif run:
+        spec = _checked({key: run[key] for key in run.keys() - {"data"}}, checkpoint.trust)
+    else:
         raise InputError("the checkpoint does not say what to certify it on; give --data NAME, FILE.npz or FOLDER")
-    spec = (
-        _named_spec(data, run, checkpoint.trust)
-        if data
-        else _checked({key: run[key] for key in run.keys() - {"data"}}, checkpoint.trust)
-    )
     if data_dir:
         spec = spec | {"init_args": spec.get("init_args", {}) | {"data_dir": data_dir}}
     return _test_split(_build(spec))

@@ -56,7 +56,8 @@ def run(argv: Sequence[str]) -> None:
 
 class _Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(f"{_reasons(message)} (see `{self.prog} --help`)") from ex
@@ -237,7 +238,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else name)
+            yield from _leaves(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
 

@@ -99,7 +99,7 @@ class Network(nn.Module):
                 "choose another network"
             ) from None
         # Pooling and convolution run up to twice as fast in this layout.
-        self.layers.append(layer.train().to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        self.layers.append(layer.train().to(memory_format=torch.channels_last))
 
     def _add_dense(self, hidden: Sequence[int], batch_norm: bool = False) -> None:
         if min(hidden, default=1) < 1:

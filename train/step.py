@@ -33,7 +33,9 @@ class Step:
     def __init__(self, network: nn.Module, x: Tensor, y: Tensor, epoch: float = 0.0) -> None:
         self.network, self.x, self.y, self.epoch, self.inputs = network, x, y, epoch, x
         self._bounds: dict[tuple[float, int | None], list[Interval]] = {}
-        self._norms = {m: name for name, m in network.named_modules() if isinstance(m, _BatchNorm) and m.training}
+        self._norms: dict[nn.Module, str] = {
+            m: name for name, m in network.named_modules() if isinstance(m, _BatchNorm) and m.training
+        }
         self._normed: dict[nn.Module, Tensor] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:

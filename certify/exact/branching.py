@@ -41,11 +41,11 @@ class Tree:
         parts = []
         while self.stack and count > 0:
             top = self.stack.pop()
-            if top.count > count:
+            if top.size > count:
                 self.stack.append(top.take(slice(-count)))
                 top = top.take(slice(-count, None))
             parts.append(top)
-            count -= top.count
+            count -= top.size
         return parts
 
 
@@ -100,17 +100,18 @@ class Branching:
         for tree in self.trees:
             if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
                 tree.failure = "timeout"
-            crowded = sum(domains.count for domains in tree.stuck) > MOST_PARTS
+            crowded = sum(domains.size for domains in tree.stuck) > MOST_PARTS
             if not tree.stack or tree.failure or crowded or not unsettled[tree.sample]:
                 ended.append(tree)
         self.trees = [tree for tree in self.trees if tree not in ended]
         return [self._hand_over(tree) for tree in ended]
 
     def _expand(self) -> None:
-        started, room, served, parts = monotonic(), self._splitter.size, [], []
+        parts: list[Domains] = []
+        started, room, served = monotonic(), self._splitter.size, []
         for tree in sorted(self.trees, key=lambda tree: tree.slow):  # each gets a first look before any gets more
             if tree.seconds < tree.limit and (popped := tree.pop(room)):
-                served.append((tree, count := sum(domains.count for domains in popped)))
+                served.append((tree, count := sum(domains.size for domains in popped)))
                 parts, room = parts + popped, room - count
         if not parts:
             return
@@ -120,9 +121,9 @@ class Branching:
             tree.floor = torch.minimum(tree.floor, bounds.amin(0))
             for domains, kept in ((children, tree.stack), (stuck, tree.stuck)):
                 own = domains if len(served) == 1 else domains.take(domains.sample == tree.sample)
-                kept += [own] if own.count else []
+                kept += [own] if own.size else []
         for tree, count in served:
-            tree.seconds += (monotonic() - started) * count / batch.count
+            tree.seconds += (monotonic() - started) * count / batch.size
 
     def problem_of(self, tree: Tree) -> Problem:
         problem = self.problem.take(self.problem.keys.new_tensor([tree.sample]))

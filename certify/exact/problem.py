@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,7 +97,9 @@ class Problem:
         self.lower[samples, targets] = torch.maximum(self.lower[samples, targets], lower.nan_to_num(-inf, -inf, -inf))
 
     def take(self, samples: Tensor) -> Problem:
-        tensors = {f.name: value[samples] for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
+        tensors: dict[str, Any] = {
+            f.name: value[samples] for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)
+        }
         bounds = [interval.take(samples) for interval in self.bounds]
         ball = self.ball and self.ball.take(samples)
         return replace(self, specification=self.specification.take(samples), bounds=bounds, ball=ball, **tensors)

@@ -27,7 +27,7 @@ class Domains(NamedTuple):
         return Domains(self.sample[rows], self.lower[rows], self.depth[rows], tuple(t[rows] for t in self.state))
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.sample)
 
     @property
@@ -113,12 +113,12 @@ class ReluSplitter:
         gaps = self._flat([_gaps(tunings[i]) for i in self.shapes], rough.float())[left]
         stuck = ~(gaps > 0).any(1)
         parents = rest.take(~stuck)
-        if not parents.count:
+        if not parents.size:
             return Outcome(closed, parents, rest)
         parent_form = Form(rows[left][~stuck].float(), form.shape, parents.sample)
         neuron = self._choose(parent_form, parents, gaps[~stuck])
-        side, theta = _split(*parents.state, neuron)
-        children = parents._replace(state=()).take(torch.arange(parents.count, device=side.device).repeat_interleave(2))
+        side, theta = _split(parents, neuron)
+        children = parents._replace(state=()).take(torch.arange(parents.size, device=side.device).repeat_interleave(2))
         return Outcome(
             closed, children._replace(depth=children.depth + 1, state=(side, theta.half())), rest.take(stuck)
         )
@@ -133,7 +133,7 @@ class ReluSplitter:
         if neurons.shape[1] == 1:
             return neurons[:, 0]
         twice = Form(form.coefficients.repeat_interleave(2, 0), form.shape, parents.sample.repeat_interleave(2))
-        tried = [self._bound(twice, self._tunings(*_split(*parents.state, neuron))) for neuron in neurons.T]
+        tried = [self._bound(twice, self._tunings(*_split(parents, neuron))) for neuron in neurons.T]
         gains = torch.stack(tried).view(len(tried), -1, 2).sum(2).T
         scores = torch.where(sizes > 0, gains.nan_to_num(-1e30, 1e30, -1e30), -inf)
         return neurons.gather(1, scores.argmax(1, keepdim=True))[:, 0]
@@ -146,9 +146,9 @@ def _gaps(tuning: Tuning) -> Tensor:
     return intercept * ((-tuning.rows).relu() + 0.005 * tuning.rows.abs())
 
 
-def _split(side: Tensor, theta: Tensor, neuron: Tensor) -> tuple[Tensor, Tensor]:
+def _split(parents: Domains, neuron: Tensor) -> tuple[Tensor, Tensor]:
     """Each row twice: with its `neuron` off, and on."""
-    index = neuron.repeat_interleave(2)[:, None]
+    (side, theta), index = parents.state, neuron.repeat_interleave(2)[:, None]
     signs = side.new_tensor([-1, 1]).repeat(len(neuron))[:, None]
     return side.repeat_interleave(2, 0).scatter_(1, index, signs), theta.repeat_interleave(2, 0).scatter_(1, index, 0)
 

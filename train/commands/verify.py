@@ -1,6 +1,7 @@
 """`verify NET.onnx SPEC.vnnlib`: one VNN-LIB query, answered as VNN-COMP expects."""
 
 import _thread
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -55,6 +56,7 @@ def main(argv: list[str]) -> None:
     # The search watches the clock. The alarm is for what does not, such as reading a huge file.
     alarm = threading.Timer(min(max(deadline - monotonic(), 0) + GRACE, threading.TIMEOUT_MAX), _thread.interrupt_main)
     answer = Answer("timeout")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits one that ignores the alarm
     try:
         try:
             alarm.start()

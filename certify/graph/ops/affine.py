@@ -8,6 +8,7 @@ from math import inf, prod
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input
 
 from certify.graph.ops.base import Op
 from certify.graph.values import Form, Interval, Shape
@@ -104,7 +105,7 @@ class Conv(Affine):
 
         def spread(rows: Tensor) -> Tensor:
             options = self.stride, padding, self.dilation, self.groups
-            return torch.nn.grad.conv2d_input((len(rows), *shape), self.weight, rows, *options)
+            return conv2d_input((len(rows), *shape), self.weight, rows, *options)
 
         if prod(window) * max(prod(window), prod(shape)) > 2**16 or self.weight.requires_grad:
             return spread(rows)

@@ -1,4 +1,5 @@
 import re
+import signal
 import time
 
 import numpy as np
@@ -47,6 +48,7 @@ def test_the_time_limit_ends_work_that_does_not_watch_the_clock(cli, linear, que
         raise AssertionError("nothing interrupted the reading")
 
     monkeypatch.setattr(vnnlib, "read_query", read_slowly)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
     assert cli("verify", linear.model, query(0.99), "--timeout", "0.01").out == "timeout\n"
 
 
