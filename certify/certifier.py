@@ -32,6 +32,8 @@ class Certifier(ABC):
         indices = range(len(x)) if indices is None else [int(index) for index in indices]
         if y.shape != (len(x),) or len(indices) != len(x):
             raise InputError(f"got {len(x)} images, labels of shape {tuple(y.shape)} and {len(indices)} indices")
+        if len(set(indices)) < len(x):
+            raise InputError("indices name the samples, so each may occur only once")
         if not len(x):
             return
         check_pixels(x)

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import chain, product
 from math import inf, isfinite, nextafter, prod
 from pathlib import Path
@@ -31,7 +32,7 @@ from certify.graph.values import Interval
 MAX_ALTERNATIVES = 100_000  # when the disjunctions are multiplied out
 
 Variable = tuple[str, int]  # ("X", 3)
-Linear = dict[Variable | None, float]  # the constant is under None
+Linear = dict[Variable | None, Any]  # exact, so that no box is rounded to nothing; the constant is under None
 
 
 class Bound(NamedTuple):
@@ -106,11 +107,11 @@ def _split(expression: Any) -> tuple[str, list[Any]]:
     return "", []
 
 
-def _sum(parts: list[tuple[float, Linear]]) -> Linear:
+def _sum(parts: list[tuple[int, Linear]]) -> Linear:
     total: Linear = {}
     for factor, part in parts:
         for key, value in part.items():
-            total[key] = total.get(key, 0.0) + factor * value
+            total[key] = total.get(key, 0) + factor * value
     return total
 
 
@@ -145,23 +146,25 @@ class _Reader:
         if name not in ("<=", "<", ">=", ">", "=") or len(operands) != 2:
             raise InputError(f"{_quote(expression)} is not supported; use and, or, and <=, <, >=, > or = on two sides")
         left, right = (self.linear(operand) for operand in operands)
-        signs = (1.0, -1.0) if name == "=" else (1.0,) if name[0] == "<" else (-1.0,)
+        signs = (1, -1) if name == "=" else (1,) if name[0] == "<" else (-1,)
         return [[(_atom(_sum([(s, left), (-s, right)]), name in ("<", ">"), expression),)] for s in signs]
 
     def linear(self, expression: Any) -> Linear:
         if isinstance(expression, int | float):
-            return {None: float(expression)}
+            if not isfinite(expression):
+                raise InputError(f"{expression} is a number that is not finite")
+            return {None: Fraction(str(expression))}
         if isinstance(expression, sexpdata.Symbol):
             if str(expression) not in self.variables:
                 raise InputError(f"{_quote(expression)} is neither a number nor declared; add its declare-const")
-            return {self.variables[str(expression)]: 1.0}
+            return {self.variables[str(expression)]: 1}
         name, operands = _split(expression)
         if name in ("+", "-", "*", "/") and operands:
             parts = [self.linear(operand) for operand in operands]
             if name == "+":
-                return _sum([(1.0, part) for part in parts])
+                return _sum([(1, part) for part in parts])
             if name == "-":
-                return _sum([(1.0 if i == 0 and len(parts) > 1 else -1.0, part) for i, part in enumerate(parts)])
+                return _sum([(1 if i == 0 and len(parts) > 1 else -1, part) for i, part in enumerate(parts)])
             first, *rest = sorted(parts, key=lambda part: part.keys() == {None}) if name == "*" else parts
             if all(part.keys() == {None} for part in rest):
                 factor = prod(part[None] for part in rest)
@@ -200,19 +203,18 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
     A strict comparison moves to the next float64, so that no tie is `sat`. The sliver that this leaves out lies far
     inside the tolerance by which a margin must be positive for `unsat`.
     """
-    if not all(isfinite(value) for value in form.values()):
-        raise InputError(f"{_quote(expression)} holds a number that is not finite")
-    constant = form.get(None, 0.0)
+    constant = form.get(None, 0)
     variables = {key: value for key, value in form.items() if key and value}
     if not variables:
         return _TRUE if constant < 0 or (constant == 0 and not strict) else _FALSE
     if all(letter == "Y" for letter, _ in variables):
-        coefficients = tuple(sorted((number, value) for (_, number), value in variables.items()))
-        return Term(coefficients, _above(constant) if strict else constant)
+        coefficients = tuple(sorted((number, float(value)) for (_, number), value in variables.items()))
+        return Term(coefficients, _above(float(constant)) if strict else float(constant))
     if len(variables) > 1:
         raise InputError(f"{_quote(expression)} relates an input to another variable; only boxes are supported")
     (((_, number), factor),) = variables.items()
-    edge = (_above(constant / abs(factor)) if strict else constant / abs(factor)) + 0.0
+    edge = float(constant / abs(factor))
+    edge = (_above(edge) if strict else edge) + 0.0
     return Bound(number, -inf, 0.0 - edge) if factor > 0 else Bound(number, edge, inf)
 
 
@@ -248,7 +250,7 @@ def parse_query(text: str) -> Query:
 
 
 def read_query(path: str | Path) -> Query:
-    """Read a VNN-LIB file, plain or gzipped. Its numbers are taken as the nearest float64."""
+    """Read a VNN-LIB file, plain or gzipped."""
     data = Path(path).read_bytes()
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data

@@ -7,6 +7,7 @@ from certify.graph.graph import Graph
 from certify.graph.values import Interval
 
 FLOAT32_ERROR = 16 * 2.0**-24  # sixteen times the unit roundoff
+FLOAT64_ERROR = 16 * 2.0**-53
 
 
 def error_scale(graph: Graph, bounds: list[Interval]) -> Tensor:

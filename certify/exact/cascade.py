@@ -81,7 +81,9 @@ class Cascade:
                     findings, rest = self._bound(queries, minimise)
                 yield from findings
                 if self.method in ("ibp", "crown"):
-                    yield from findings_of(rest, None, self._timeout(rest))
+                    last = "ibp" if self.method == "ibp" else "alpha_crown"
+                    yield from findings_of(rest, last, self._timeout(rest), ~rest.falsified)
+                    yield from findings_of(rest, "attack", None, rest.falsified)
                 elif len(rest):
                     yield from self._search(rest, solvers)
                 yield from solvers.collect(keep=len(queries.keys) + 64)

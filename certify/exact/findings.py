@@ -6,6 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from certify.bounds.rounding import FLOAT64_ERROR
 from certify.exact.problem import Problem
 
 
@@ -25,8 +26,8 @@ class Finding:
     outputs: Tensor | None
 
 
-def findings_of(problem: Problem, stage: str | None, failure: str | None, which: Tensor | None = None) -> list[Finding]:
-    lower, upper = problem.lower.amin(1), problem.upper.amin(1)
+def findings_of(problem: Problem, stage: str, failure: str | None, which: Tensor | None = None) -> list[Finding]:
+    lower, upper = (problem.lower - FLOAT64_ERROR * problem.scale).amin(1), problem.upper.amin(1)
     columns = (problem.keys, problem.certified, problem.falsified, lower, upper, problem.unstable, problem.seconds)
     rows = list(zip(*(column.tolist() for column in columns), strict=True))
     blurred, findings = (problem.tolerance > problem.upper).any(1).tolist(), []
@@ -40,7 +41,7 @@ def findings_of(problem: Problem, stage: str | None, failure: str | None, which:
                 verdict="falsified" if falsified else "certified" if certified else "unknown",
                 lower=low if isfinite(low) else None,
                 upper=high if isfinite(high) else None,
-                decided_by=(stage or "attack") if certified or falsified else None,
+                decided_by=stage if certified or falsified else None,
                 reason=None if certified or falsified else reason,
                 unstable=unstable,
                 seconds=seconds,

@@ -5,6 +5,7 @@ from math import inf, prod
 import numpy as np
 import torch
 
+from certify.bounds.rounding import FLOAT64_ERROR
 from certify.errors import UnsupportedError
 from certify.exact.milp import Job, Part
 from certify.exact.pool import Pool
@@ -45,15 +46,16 @@ def layers_of(graph: Graph) -> list[Layer]:
 
 
 class SmtJob(Job):
-    """Asks only for the margin's sign, in real arithmetic, so a proved target needs no tolerance."""
+    """Asks only for the margin's sign, in real arithmetic. Its one tolerance is for constants such as 1/9."""
 
     def __init__(self, problem: Problem, parts: list[Part], pool: Pool, deadline: float, layers: list[Layer]) -> None:
         super().__init__(problem, parts, pool, deadline)
-        self._layers = layers
+        self._layers, self._room = layers, (4 * FLOAT64_ERROR * problem.scale[0] + 1e-300).tolist()
 
     def _solve(self, part: Part) -> Solution:
         rows, constants = (terms[0, part.target].tolist() for terms in self.problem.specification)
-        terms = [(constant, list(enumerate(row))) for row, constant in zip(rows, constants, strict=True)]
+        room = self._room[part.target]
+        terms = [(constant - room, list(enumerate(row))) for row, constant in zip(rows, constants, strict=True)]
         # x ± ε was rounded to the nearest float64, which may lie inside. The ends 0 and 1 are exact.
         lower, upper = self._box
         lower = np.where((lower == 0) | (lower == upper), lower, np.nextafter(lower, -inf))
@@ -63,6 +65,7 @@ class SmtJob(Job):
     def finish(self, stages: Stages) -> str | None:
         failure = super().finish(stages)
         for part, future in zip(self._parts, self.futures, strict=True):
-            if future.result().bound == 0:  # which here means: greater than 0
-                self.problem.tolerance[0, part.target] = -1e-300
+            if future.result().bound == 0:  # which here means: greater than the room
+                self.problem.prove(0, part.target, self.problem.lower.new_tensor(self._room[part.target]))
+                self.problem.tolerance[0, part.target] = self._room[part.target] / 2
         return failure or "the margin reaches zero in exact arithmetic, but the model itself keeps its label there"

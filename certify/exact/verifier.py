@@ -8,6 +8,7 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -46,8 +47,8 @@ class Verifier(Certifier):
         eps: In pixel units. With several, the verdict speaks of the largest, and `radius` is the largest proved.
             For the objective `radius` it is where the search ends; by default it covers all images.
         method: The last resort: intervals, CROWN with optimised slopes, the triangle LP, the MILP together with
-            branching, or z3. `smt` proves a positive margin in exact arithmetic, however small, and so allows for no
-            rounding in the model's own run.
+            branching, or z3. `smt` proves a margin in exact arithmetic, down to float64's precision, and so allows
+            for no rounding in the model's own run.
         norm: Of the distance. `lp` and `exact` take `inf` and `1`; `smt` takes `inf`.
         brightness: In place of `eps`, the range of b in x′ = clip(c·x + b).
         contrast: The range of c.
@@ -106,7 +107,7 @@ class Verifier(Certifier):
             raise InputError("brightness and contrast go without eps, norm, target and the objective radius")
         most = 1.0 if self.norm == "inf" else 1e6
         eps = 0.0 if self.lighting else most if eps is None and objective == "radius" else eps
-        values: Any = [eps] if isinstance(eps, Real) else eps or []
+        values: Any = np.ravel(eps).tolist()
         if not values or not all(isinstance(value, Real) and 0 <= float(value) <= most for value in values):
             raise InputError(f"eps must be given, in pixel units from 0 to {most:g}, such as 0.1 or 2/255; got {eps}")
         if len(values) > 1 and objective != "decide":
@@ -159,7 +160,7 @@ class Verifier(Certifier):
             raise InputError(f"target is {self.target}, but the network has {classes} classes")
         cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline, self.search)
         if self.lighting:
-            for row, sample in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
+            for row, sample in enumerate(zip(indices, y.tolist(), _predictions(cascade, x, y), strict=True)):
                 image, specification = (
                     pixels(x[row], device_of(model)),
                     _specification(y[row, None], classes, None, device_of(model)),
@@ -179,7 +180,7 @@ class Verifier(Certifier):
     def _search(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
         """Each round asks about the next ε of every sample whose search goes on."""
         searches: dict[int, Inquiry] = {}
-        for key, row in enumerate(zip(indices, y.tolist(), _predictions(cascade, x), strict=True)):
+        for key, row in enumerate(zip(indices, y.tolist(), _predictions(cascade, x, y), strict=True)):
             bisect = self.objective == "radius"
             searches[key] = (
                 Bisection(*row, self.timeout, float(self.norm), ceiling=self.eps[0])
@@ -204,18 +205,20 @@ class Verifier(Certifier):
         return margins
 
 
-def _predictions(cascade: Cascade, x: Tensor) -> list[int]:
-    """The original model's classes. The graph stands in for it, unless the two best logits are close."""
+def _predictions(cascade: Cascade, x: Tensor, y: Tensor) -> list[int]:
+    """The original model's classes. The graph stands in for it, where the label wins clearly."""
     stages, predictions = cascade.stages, []
     device = device_of(stages.model)
-    for batch in x.split(cascade.batch_size(device)):
+    size = cascade.batch_size(device)
+    for batch, labels in zip(x.split(size), y.to(device).split(size), strict=True):
         images = pixels(batch, device)
         logits = stages.graph32(images)
         first, second = logits.topk(2).values.unbind(1)
-        close = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1))
-        if close.any():
-            logits[close] = replay(stages.model, images[close]).float()
-        predictions += logits.argmax(1).tolist()
+        classes = logits.argmax(1)
+        doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1)) | (classes != labels)
+        if doubtful.any():
+            classes[doubtful] = replay(stages.model, images[doubtful]).argmax(1)
+        predictions += classes.tolist()
     return predictions
 
 

@@ -222,6 +222,8 @@ def max_pool2d(
     layout = {"kernel": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
     fields = {name: _pair(value) for name, value in layout.items()}
     before = b.nodes[_image(input).node]
+    if F.max_pool2d(torch.zeros(1, *input.size[2:]), *fields.values(), ceil_mode=ceil_mode).isinf().any():
+        raise UnsupportedError("with a window that holds only padding")
     if isinstance(before.op, ReLU):  # the two commute, and this order has fewer ReLUs
         pooled = b.add(MaxPool, [Value(before.inputs[0], input.size)], size, ceil_mode=ceil_mode, **fields)
         return b.add(ReLU, [pooled], size, slope=before.op.slope)

@@ -1,6 +1,6 @@
 """The rules for sums, extremes and sorting. Importing this adds them to the table."""
 
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -35,8 +35,11 @@ def _pairwise(b: Builder, size: Shape, x: Any, other: Any, largest: bool) -> Val
     if isinstance(other, Value):
         return b.sort(b.broadcast(x, size), b.broadcast(other, size))[0 if largest else 1]
     x, limit = b.broadcast(x, size), b.constant(other)
-    if (limit == (-inf if largest else inf)).all():
+    if ((-limit if largest else limit) >= torch.finfo(torch.float32).max).all():
         return x
+    if (limit.abs() > 16).any():  # adding so large a limit and taking it off again would round x away
+        excess = relu(b, size, sub(b, size, limit, x) if largest else sub(b, size, x, limit))
+        return add(b, size, x, excess, alpha=1 if largest else -1)
     if not largest:
         return sub(b, size, limit, relu(b, size, sub(b, size, limit, x)))
     return add(b, size, relu(b, size, sub(b, size, x, limit)), limit) if limit.any() else relu(b, size, x)

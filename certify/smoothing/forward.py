@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from certify.certifier import dtype_of
 from certify.errors import InputError, first_line
 from certify.graph.graph import Graph, Node
-from certify.graph.lowering import lower
+from certify.graph.lowering import GraphModule, lower, replay
 from certify.graph.ops import Affine, Conv, Dense, MaxPool, Op, ReLU, Reshape
 from certify.graph.values import Shape
 from certify.smoothing.noise import Noise
@@ -45,15 +45,17 @@ class Forward:
     ) -> None:
         self._noise, self._precision, self._dtype = noise, PRECISIONS[precision], dtype_of(model)
         delta = noise.draw((1, *x.shape[1:]), x.device, torch.Generator(x.device).manual_seed(0))
-        expected, width = _probe(model, noise.add(x, delta).to(self._dtype))
+        expected, width = _probe(model, noisy := noise.add(x, delta).to(self._dtype))
         self.classes = expected.shape[1]
+        if isinstance(model, GraphModule) and not _close(expected, replay(model, noisy), 1e-3):
+            raise InputError("the network is so sensitive to rounding that torch and ONNX Runtime disagree on it")
 
         self._use_module(model, x)
         if self._dtype == torch.float32:
             with suppress(InputError):
                 graph_width = self._use_graph(lower(model, x), x)
                 actual = self._tail(self._inputs(self.centres(x), self.offsets(delta)[None]))
-                if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
+                if _close(actual, expected, 1e-4):
                     width = graph_width
                 else:  # the network is so sensitive to rounding that the order of its sums matters
                     self._use_module(model, x)
@@ -114,6 +116,10 @@ class Forward:
         if self._channels_last:
             return x.view(-1, *self._shape[1:], self._shape[0]).permute(0, 3, 1, 2)
         return x.view(-1, *self._shape).to(self._dtype)
+
+
+def _close(logits: Tensor, expected: Tensor, share: float) -> bool:
+    return bool((logits - expected).abs().max() <= share * expected.abs().max())
 
 
 def _probe(model: nn.Module, x: Tensor) -> tuple[Tensor, int]:

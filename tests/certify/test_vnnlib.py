@@ -46,6 +46,9 @@ ANSWERS = {
     "(or (and (>= X_0 0.9) (>= Y_1 1.2)) (and (<= X_0 0.1) (<= Y_1 -1)))": "sat",
     "(>= (+ Y_0 (* 2 Y_1)) (/ 41 10))": "unsat",
     "(<= (- Y_1) (- 1.9))": "sat",
+    # Boxes of one point, which float64 would round to nothing.
+    "(and (>= (/ (* 49 X_0) 49 49) (/ 1 49)) (>= Y_1 0.5))": "sat",
+    "(and (>= (* 0.3 X_0) (+ 0.1 0.2)) (>= Y_1 0.5))": "sat",
     "(and (= X_0 0.25) (= 0.5 X_1) (= Y_1 0.75))": "sat",
     "(and (= X_0 0.25) (= X_1 0.5) (> Y_1 0.75))": "unknown",  # a tie meets no strict comparison, and proves nothing
     "(and (= X_0 0.25) (= X_1 0.5) (>= Y_1 0.75) (< Y_0 1))": "sat",

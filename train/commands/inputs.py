@@ -1,9 +1,11 @@
 """The model and the samples that `certify` was pointed at, and the hashes that tell them from others."""
 
 import hashlib
+import inspect
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +28,7 @@ from train.checkpoints import Checkpoint, import_from_here, load_checkpoint, loa
 from train.commands.parsing import choose_samples
 
 CPU = torch.device("cpu")
+_LIBRARIES = {"torch", "pytorch_lightning", "lightning_fabric", "deel", "train", *sys.stdlib_module_names}
 
 
 class Inputs:
@@ -137,10 +140,21 @@ def load_inputs(args: Namespace, device: torch.device) -> Inputs:
 
 
 def _identity(network: nn.Module) -> Iterable[str | Tensor]:
-    """The layers with their options, such as strides, and the weights."""
-    yield re.sub(r"0x[0-9a-fA-F]+", "", repr(network))
+    """The layers with their options, such as strides, and the weights; of a user's class also code and attributes."""
+    yield _printed(network)
     for name, tensor in (*network.named_parameters(), *network.named_buffers()):
         yield from (name, tensor)
+    common = vars(nn.Module()).keys()
+    for module in network.modules():
+        classes = [kind for kind in type(module).__mro__ if kind.__module__.split(".")[0] not in _LIBRARIES]
+        yield from (inspect.getsource(sys.modules[kind.__module__]) for kind in classes)
+        for name, value in vars(module).items() if classes else ():
+            if name not in common and isinstance(value, int | float | str | list | tuple | dict | np.ndarray | Tensor):
+                yield from (name, value if isinstance(value, Tensor) else _printed(value))
+
+
+def _printed(value: object) -> str:
+    return re.sub(r"0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _sha256(*parts: str | bytes | Tensor) -> str:

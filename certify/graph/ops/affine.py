@@ -46,7 +46,15 @@ class Affine(Op):
     def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
         size = self.apply(x[0].magnitude, self.weight.abs(), None if self.bias is None else self.bias.abs())
         size += 1e-30  # float32 loses all of a number much smaller than this
+        if isinstance(self, Dense | Conv):
+            size *= self._repetition
         return self.apply(variances[0], self.weight.square()).addcmul_(size, size)
+
+    @cached_property
+    def _repetition(self) -> Tensor:
+        """Equal terms, as in pooling over a flat region, all round one way: n of them by up to n / 2 roundoffs."""
+        rows = self.weight.detach().abs().flatten(1)
+        return (((rows == rows.amax(1, keepdim=True)) & (rows > 0)).sum(1).max() / 32).clamp(min=1)
 
 
 def _numbered(shape: Shape, like: Tensor) -> Tensor:

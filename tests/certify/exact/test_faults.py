@@ -35,6 +35,18 @@ def network(*layers):
     return nn.Sequential(*modules[:-1])
 
 
+def test_eps_may_be_an_array_and_indices_may_not_repeat():
+    assert Verifier(np.array([0.2, 0.1])).eps == (0.1, 0.2)
+    with pytest.raises(InputError, match="only once"):
+        Verifier(0.1)(nn.Linear(1, 2), torch.zeros(2, 1), torch.tensor([0, 0]), [3, 3])
+
+
+@pytest.mark.parametrize("method", ["ibp", "crown"])
+def test_a_proof_is_never_credited_to_the_attack(verify, method):
+    record = verify(*case("narrow", 0, 0.3, 50.0)[:2], 0.3, method=method, objective="margin")
+    assert record.verdict == "certified" and record.decided_by.endswith(method)
+
+
 @pytest.mark.parametrize("way", WAYS, ids=str)
 @pytest.mark.parametrize("attack", [False, True])
 def test_a_tie_is_neither_proof_nor_counterexample(verify, way, attack):
@@ -47,7 +59,7 @@ def test_a_tie_is_neither_proof_nor_counterexample(verify, way, attack):
 def test_equal_last_rows_leave_the_gap_of_the_biases(verify, method):
     model = network(([[1, -2], [3, 1]], [0, -1]), ([[2, -1], [2, -1]], [0.75, 0.25]))
     record = verify(model, [[0.5, 0.5]], 0.4, method=method)
-    assert (record.verdict, record.margin_lower) == ("certified", 0.5)
+    assert record.verdict == "certified" and 0.5 - 1e-12 < record.margin_lower <= 0.5
 
 
 @pytest.mark.parametrize("search", ["milp", "branching"])

@@ -166,6 +166,7 @@ REFUSED = {
     "leaky_relu with a slope": lambda: nn.LeakyReLU(-0.5),
     "batch_norm without running statistics": lambda: nn.BatchNorm2d(4, track_running_stats=False),
     "adaptive_avg_pool2d to a size": lambda: nn.AdaptiveAvgPool2d(4),
+    "only padding": lambda: nn.MaxPool2d(2, 1, 1, dilation=7),
     "dropout that stays on": lambda: Call(F.dropout),
     "mul with an operand that depends on the input": lambda: Call(lambda x: x * x),
     "div with an operand that depends on the input": lambda: Call(lambda x: torch.ones(()) / x),

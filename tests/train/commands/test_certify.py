@@ -181,6 +181,32 @@ def test_a_folder_of_other_results_is_refused_untouched(cli, linear, change, cau
     assert snapshot() == before
 
 
+OWN = """
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self, mean: float):
+        super().__init__(4, 2)
+        self.mean = mean
+
+    def forward(self, x):
+        return super().forward(x.flatten(1) - self.mean)
+"""
+
+
+def test_an_attribute_or_an_edit_makes_a_users_network_another(cli):
+    Path("shifted_net.py").write_text(OWN)
+    torch.save({"weight": torch.tensor([[0.0] * 4, [1.0] * 4]), "bias": torch.zeros(2)}, "weights.pt")
+    np.savez("grey.npz", x=np.full((2, 2, 2), 0.3), y=[1, 1])
+    command = ["certify", "weights.pt", "--data", "grey.npz", "--eps", 0.1, "--out", "out", "--network"]
+    first, second = (f"{{class_path: shifted_net.Net, init_args: {{mean: {mean}}}}}" for mean in (0.0, 0.5))
+    cli(*command, first)
+    cli(*command, first)
+    assert "other weights" in cli(*command, second, status=2).err
+    Path("shifted_net.py").write_text(OWN.replace("- self.mean", "- self.mean - 0.5"))
+    assert "other weights" in cli(*command, first, status=2).err
+
+
 def test_other_weights_a_held_lock_and_foreign_files_are_refused(cli, linear, save_mlp):
     options = ["--data", linear.data, "--eps", 0.01, "--out", "out"]
     cli("certify", linear.model, *options)
