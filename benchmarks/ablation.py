@@ -16,8 +16,9 @@ import torch
 
 from certify import Verifier
 from train import recipes
-from train.checkpoints import load_checkpoint, load_test_data
+from train.checkpoints import load_checkpoint
 from train.commands.parsing import choose_samples
+from train.held_out import load_test_data
 from train.main import main as certlight
 from train.regularizers import weighted_layers
 

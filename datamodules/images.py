@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from certify.errors import InputError
-from datamodules.files import Split
-from datamodules.sources import DATA_DIR, load_splits
+from datamodules.files import Split, class_names
+from datamodules.sources import DATA_DIR, NAMES, canonical, digest, load_splits
 
 
 class ImageData(pl.LightningDataModule):
@@ -59,6 +59,15 @@ class ImageData(pl.LightningDataModule):
     @property
     def classes(self) -> int:
         return 1 + max(int(y.max()) for _, y in self.splits.values())
+
+    @cached_property
+    def _trained_on(self) -> dict[str, Any]:
+        names = None if canonical(self.source) in NAMES else class_names(self.source)
+        return {"sha256": digest(self.splits["train"]), "channels": self.shape[0], "classes": names}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must know to keep its test split apart, and to number another folder's classes."""
+        return self._trained_on
 
     def train_dataloader(self) -> DataLoader:
         rank, ranks = self._place()

@@ -1,6 +1,7 @@
 """Named data sets and users' files as tensors, and their seeded splits. torchvision is imported only if needed."""
 
 import gzip
+import hashlib
 import struct
 import sys
 import zlib
@@ -46,9 +47,17 @@ def load_split(source: str | Path, split: str, *, data_dir: str | Path | None = 
 
 
 def load_splits(
-    source: str | Path, *, data_dir: str | Path | None = None, val_size: int | None = None, seed: int = 0
+    source: str | Path,
+    *,
+    data_dir: str | Path | None = None,
+    val_size: int | None = None,
+    seed: int = 0,
+    trained_on: str | None = None,
 ) -> dict[str, Split]:
-    """Disjoint `train`, `val` and `test` splits. Each that the source lacks is a random tenth, of at most 5,000."""
+    """Disjoint `train`, `val` and `test` splits. Each that the source lacks is a random tenth, of at most 5,000.
+
+    `trained_on` is the `digest` of an earlier training split, from which the test split must be held out.
+    """
     source = canonical(source)
     if source == "digits":
         parts = {"all": _digits()}
@@ -63,8 +72,21 @@ def load_splits(
     sizes = [0 if "test" in parts else tenth, tenth if val_size is None else val_size]
     if sum(sizes) >= len(y):
         raise InputError(f"{source} has {len(y)} images, too few to hold out {sum(sizes)}; add some, or lower val_size")
-    test, val, train = (rows.sort().values for rows in order.split([*sizes, len(y) - sum(sizes)]))
+    test, *rest = order.split([*sizes, len(y) - sum(sizes)])  # it stays shuffled, so that its first few are a sample
+    val, train = (rows.sort().values for rows in rest)
+    if trained_on and "test" not in parts and digest((x[train], y[train])) != trained_on:
+        raise InputError(
+            f"{source} has changed since the run, so its test split would hold training images; "
+            "restore it, or give other --data"
+        )
     return {"train": (x[train], y[train]), "val": (x[val], y[val]), "test": parts.get("test") or (x[test], y[test])}
+
+
+def digest(split: Split) -> str:
+    total = hashlib.sha256()
+    for part in split:
+        total.update(part.contiguous().numpy().data)
+    return total.hexdigest()
 
 
 def _own(path: str) -> dict[str, Split]:

@@ -22,7 +22,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 from certify.errors import InputError, first_line
 from datamodules.images import ImageData
 from datamodules.sources import canonical
-from train import checkpoints, recipes, runs
+from train import checkpoints, classes, recipes, runs
 from train.module import Classifier
 
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
@@ -37,7 +37,7 @@ _NOISE = (
 
 def run(argv: Sequence[str]) -> None:
     command, *words = argv
-    checkpoints.import_from_here()
+    classes.import_from_here()
     with _plain_warnings():
         with _as_input_errors():
             cli = CLI(command, words)
@@ -106,13 +106,16 @@ class CLI(LightningCLI):
         elif self.command != "fit" and not any(option.endswith(("-h", "help", "print_config")) for option in given):
             raise InputError(f"{self.command} needs trained weights; give --ckpt_path FILE")
         bases = [recipes.read(path) for path in configs]
+        for base in bases:
+            if isinstance(source := base.get("data"), str) and not classes.names_class(source):
+                base["data"] = {"source": source}
         if configs:
             self.name = configs[0].stem
         if not any("network" in (base.get("model") or {}) for base in bases):
             bases.insert(0, self._base("--trust" in given))
         words = [f"--config={json.dumps(base, default=str)}" for base in bases]
         for option, value in options:
-            if option == "--data" and value and not checkpoints.names_class(value):
+            if option == "--data" and value and not classes.names_class(value):
                 option = "--data.source"
             if value and recipes.FRACTION.match(value) and not option.endswith(("dir", "source", "path")):
                 value = repr(recipes.fraction(value))
@@ -130,7 +133,7 @@ class CLI(LightningCLI):
         left_out = _PLACEMENT if self.command == "fit" else (*_PLACEMENT, "logger")
         config = config | {"trainer": {key: value for key, value in config["trainer"].items() if key not in left_out}}
         if not trust:
-            checkpoints.check_trusted(config)
+            classes.check_trusted(config)
         self.name = "resumed"
         return config
 
@@ -145,6 +148,13 @@ class CLI(LightningCLI):
                     network.init_args[key] = getattr(self._data, key)
         if self.saved and (before := self.saved[checkpoints.KEY]["config"]):
             self._check_same_run(before, self._settings())
+            if (seen := self.saved.get(checkpoints.SEEN)) and data.class_path in checkpoints.OWN_DATA:
+                same_source = before["data"]["init_args"]["source"] == data.init_args.source
+                if (self.command == "fit" or same_source) and seen != self._data.state_dict():
+                    raise InputError(
+                        f"the training images in {data.init_args.source} are not the checkpoint's, so its splits "
+                        "would mix; restore them, or start a new run without --ckpt_path"
+                    )
         self.path = Path(self.config.pop("ckpt_path") or "").expanduser() if self.saved else None
         self.trust = self.config.pop("trust")
 

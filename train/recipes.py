@@ -19,7 +19,7 @@ def fraction(text: str) -> float:
     return float(top) / float(bottom or 1)
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     """Reads 2/255 and 1e-4 as numbers, and refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -31,8 +31,8 @@ class _Loader(yaml.SafeLoader):
 
 
 for _pattern in (FRACTION, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")):
-    _Loader.add_implicit_resolver("!number", _pattern, list("-+.0123456789"))
-_Loader.add_constructor("!number", lambda _, node: fraction(node.value))
+    Loader.add_implicit_resolver("!number", _pattern, list("-+.0123456789"))
+Loader.add_constructor("!number", lambda _, node: fraction(node.value))
 
 
 def find(name: str) -> Path:
@@ -51,7 +51,7 @@ def read(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     try:
         # Given bytes, YAML tells UTF-8 from UTF-16 by the byte-order mark.
-        config = yaml.load(data, _Loader)
+        config = yaml.load(data, Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}; mend the YAML") from None

@@ -17,7 +17,17 @@ from torch import Tensor
 from callbacks.base import Certification
 
 
-class BestCheckpoint(ModelCheckpoint):
+class _Kept(ModelCheckpoint):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning forgets the best score if the folder has moved, or is only spelt another way."""
+        here = str(Path(self.dirpath or "", Path(state_dict["best_model_path"]).name))
+        if Path(here).is_file():
+            scores = dict.fromkeys([here] if self.monitor else [], state_dict["best_model_score"])
+            paths = {"dirpath": self.dirpath, "best_model_path": here, "kth_best_model_path": here}
+            super().load_state_dict(state_dict | paths | {"best_k_models": scores})
+
+
+class BestCheckpoint(_Kept):
     """On a small subset scores often tie, and then the later weights are the better trained."""
 
     def check_monitor_top_k(self, trainer: pl.Trainer, current: Tensor | None = None) -> bool:
@@ -25,7 +35,7 @@ class BestCheckpoint(ModelCheckpoint):
         return super().check_monitor_top_k(trainer, current) or tie
 
 
-class LastCheckpoint(ModelCheckpoint):
+class LastCheckpoint(_Kept):
     """Apart from the best one, since `save_last` moves only when that does."""
 
 
@@ -53,10 +63,21 @@ def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_fol
 
 
 class Progress(TQDMProgressBar):
-    """A line for each epoch, with names short enough to leave room for the bar."""
+    """A line for each epoch, with names short enough to leave room for the bar. A log file gets no bar."""
 
     def __init__(self) -> None:
-        super().__init__(refresh_rate=5 if sys.stderr.isatty() else 10**9, leave=True)
+        super().__init__(refresh_rate=5 if sys.stderr.isatty() else 0, leave=True)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        if not self.refresh_rate and trainer.is_global_zero:
+            shown = ", ".join(f"{name}={value}" for name, value in self.get_metrics(trainer, pl_module).items())
+            print(f"Epoch {trainer.current_epoch}: {shown}", file=sys.stderr)
+
+    def on_exception(self, *_: Any) -> None:
+        for bar in (self._val_progress_bar, self._train_progress_bar):  # so that the error gets a line of its own
+            if bar is not None:
+                bar.close()
 
     def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
         return {

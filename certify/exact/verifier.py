@@ -107,7 +107,7 @@ class Verifier(Certifier):
             raise InputError("brightness and contrast go without eps, norm, target and the objective radius")
         most = 1.0 if self.norm == "inf" else 1e6
         eps = 0.0 if self.lighting else most if eps is None and objective == "radius" else eps
-        values: Any = np.ravel(eps).tolist()
+        values: Any = np.array(eps).ravel().tolist()
         if not values or not all(isinstance(value, Real) and 0 <= float(value) <= most for value in values):
             raise InputError(f"eps must be given, in pixel units from 0 to {most:g}, such as 0.1 or 2/255; got {eps}")
         if len(values) > 1 and objective != "decide":

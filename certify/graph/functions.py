@@ -219,10 +219,10 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
-    layout = {"kernel": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
-    fields = {name: _pair(value) for name, value in layout.items()}
+    layout = {"kernel_size": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
+    fields = {name.removesuffix("_size"): _pair(value) for name, value in layout.items()}
     before = b.nodes[_image(input).node]
-    if F.max_pool2d(torch.zeros(1, *input.size[2:]), *fields.values(), ceil_mode=ceil_mode).isinf().any():
+    if F.max_pool2d(torch.zeros(1, *input.size[2:]), ceil_mode=ceil_mode, **layout).isinf().any():
         raise UnsupportedError("with a window that holds only padding")
     if isinstance(before.op, ReLU):  # the two commute, and this order has fewer ReLUs
         pooled = b.add(MaxPool, [Value(before.inputs[0], input.size)], size, ceil_mode=ceil_mode, **fields)

@@ -22,10 +22,10 @@ from certify.certifier import Certifier, at_least_float32, check_labels, device_
 from certify.errors import InputError
 from certify.exact.pool import fair_share
 from certify.records import Record
-from datamodules.files import class_names
-from datamodules.sources import NAMES, canonical
-from train.checkpoints import Checkpoint, import_from_here, load_checkpoint, load_test_data, names_class
+from train.checkpoints import Checkpoint, load_checkpoint
+from train.classes import import_from_here
 from train.commands.parsing import choose_samples
+from train.held_out import label_names, load_test_data
 
 CPU = torch.device("cpu")
 _LIBRARIES = {"torch", "pytorch_lightning", "lightning_fabric", "deel", "train", *sys.stdlib_module_names}
@@ -133,7 +133,7 @@ def load_inputs(args: Namespace, device: torch.device) -> Inputs:
         "sha256": _sha256(json.dumps(indices), images, y.long()),
         "size": size,
         "samples": len(indices),
-        "classes": None if names_class(source) or canonical(source) in NAMES else class_names(source),
+        "classes": label_names(checkpoint, source),
     }
     checkpoint.network.to(device)
     return Inputs(checkpoint, images, y, indices, {"name": args.model, "sha256": weights}, data)

@@ -32,9 +32,16 @@ class Method:
 
 _SIZES = ("eps", "brightness", "contrast")
 _THREAT = (*_SIZES, "norm")
-_BOUNDS = (*_THREAT, "objective", "target", "attack", "solver", "search", "timeout", "workers", "seed")
+_BOUNDS = (*_THREAT, "objective", "target", "attack", "timeout", "seed")
+_LAST_STAGE = {
+    "exact": ("solver", "search", "workers"),
+    "smt": ("workers",),
+    "lp": ("solver", "workers"),
+    "crown": (),
+    "ibp": (),
+}
 _VOTES = ("sigma", "noise", "n", "alpha", "shared_noise", "batch_size", "precision", "compile", "seed")
-METHODS = {name: Method("Verifier", _BOUNDS, _SIZES, _THREAT) for name in ("exact", "smt", "lp", "crown", "ibp")} | {
+METHODS = {name: Method("Verifier", _BOUNDS + own, _SIZES, _THREAT) for name, own in _LAST_STAGE.items()} | {
     "lipschitz": Method("Lipschitz", ("eps",)),
     "smoothing": Method("Smoothing", (*_VOTES, "n0", "radius", "two_sided"), ("sigma",), ("sigma", "noise")),
     "predict": Method("Predict", _VOTES, ("sigma",), ("sigma", "noise", "n", "alpha")),

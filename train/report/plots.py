@@ -163,7 +163,7 @@ def _costs(runs: list[Run]) -> Iterator[Plot]:
     titles = {
         "unstable_relus": "Unstable ReLUs a sample",
         "sparsity": "Share of weights that are zero",
-        "solver_seconds": "Seconds on solved or unknown samples",
+        "solver_seconds": "Solver time (s)",
     }
     curves = [epoch_curves(run) for run in runs]
     if not (names := [name for name in titles if any(name == key for each in curves for _, key in each)]):

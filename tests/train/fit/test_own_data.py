@@ -1,0 +1,92 @@
+"""What a checkpoint remembers of a user's files and classes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from datamodules.sources import load_splits
+
+LAST = "runs/small/version_0/checkpoints/last.ckpt"
+BRIEF = ("--trainer.max_epochs", 1, "--trainer.callbacks", "[]")
+IBP = ("--method", "ibp", "--eps", 0.001, "--attack", "false")
+
+
+def labels(folder):
+    return [json.loads(line)["label"] for line in Path(folder, "ibp.jsonl").read_text().splitlines()]
+
+
+def test_changed_files_cannot_bring_training_images_into_the_test_split(recipe, data, cli):
+    x, y = np.load(data).values()
+    np.savez("mine.npz", x=x, y=y)
+    cli("fit", "--config", recipe, "--data", "mine.npz", *BRIEF)
+    cli("certify", LAST, *IBP)
+    np.savez("mine.npz", x=x[:-10], y=y[:-10])
+    assert "has changed" in cli("certify", LAST, *IBP, status=2).err
+    for command in ("fit", "test"):
+        assert "not the checkpoint's" in cli(command, "--ckpt_path", LAST, status=2).err
+    np.savez("mine.npz", x_train=x[:50], y_train=y[:50], x_test=x[-7:], y_test=y[-7:])
+    cli("certify", LAST, *IBP, "--out", "out")
+    assert labels("out") == [2] * 7
+
+
+def test_another_folder_gets_the_runs_labels_and_channels(recipe, data, cli):
+    x, y = np.load(data).values()
+    for i in range(0, 150, 3):
+        (folder := Path("pets", ("ant", "bee", "cat")[y[i]])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(x[i]).save(folder / f"{i}.png")
+    cli("fit", "--config", recipe, "--data", "pets", *BRIEF)
+    Path("few/cat").mkdir(parents=True)
+    Image.fromarray(x[-1]).convert("L").save("few/cat/grey.png")
+    cli("certify", LAST, "--data", "few", *IBP, "--out", "out")
+    assert labels("out") == [2]
+    assert json.loads(Path("out/summary.json").read_text())["data"]["classes"] == ["ant", "bee", "cat"]
+    shutil.copytree("few/cat", "few/dog")
+    assert "no class 'dog'" in cli("certify", LAST, "--data", "few", *IBP, status=2).err
+
+
+def test_the_first_images_of_a_drawn_test_split_are_a_sample():
+    assert len(load_splits("digits")["test"][1][:50].unique()) == 10
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_resumed_run_keeps_a_better_checkpoint(recipe, cli, moved):
+    cli("fit", "--config", recipe, "--trainer.max_epochs", 2)
+    saved = torch.load(LAST)
+    (best,) = (state for key, state in saved["callbacks"].items() if key.startswith("BestCheckpoint"))
+    best["best_model_score"] = torch.tensor(2.0)  # which no later epoch can reach
+    best["best_k_models"] = {best["best_model_path"]: best["best_model_score"]}
+    torch.save(saved, LAST)
+    run = Path(shutil.move("runs/small/version_0", "elsewhere") if moved else "runs/small/version_0")
+    before = (run / "checkpoints/best.ckpt").read_bytes()
+    output = cli("fit", "--ckpt_path", run / "checkpoints/last.ckpt", "--trainer.max_epochs", 3)
+    assert (run / "checkpoints/best.ckpt").read_bytes() == before
+    assert torch.load(run / "checkpoints/last.ckpt")["epoch"] == 2
+    assert output.err.splitlines() == ["Epoch 2: acc=100.0%, exact=100.0%, smoothing@0.25=100.0%"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("init_args: {shape: [3, 6, 6], classes: 3, hidden: [16], std: [1e0], mean: [0/255]}", None),
+        ("init_arg: {hidden: [16]}", "init_arg: "),
+        ("hidden: [16]", "hidden: "),
+        ("init_args: 16", "init_args: 16"),
+        ("init_args: {shape: [3, 6, 6], classes: 3, hidden: [-1]}", "cannot be built"),
+    ],
+)
+def test_no_argument_of_a_named_class_is_dropped_or_misread(data, cli, arguments, cause):
+    from train.networks import MLP
+
+    torch.save(MLP(shape=[3, 6, 6], classes=3, hidden=[16], mean=[0.0], std=[1.0]).state_dict(), "weights.pt")
+    command = ["certify", "weights.pt", "--network", f"{{class_path: train.networks.MLP, {arguments}}}", "--data", data]
+    assert (cause or "") in cli(*command, *IBP, status=2 if cause else 0).err
+
+
+def test_a_config_may_name_its_data_alone(data, cli):
+    Path("short.yaml").write_text(f"data: {data.as_posix()}\n")
+    assert f"source: {data.as_posix()}" in cli("fit", "--config", "short.yaml", "--print_config").out

@@ -1,0 +1,107 @@
+"""Classes that a user or a checkpoint names: which may be imported, and how they are built."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from certify.errors import InputError, first_line
+from train import recipes
+
+_TRUSTED: tuple[str, ...] = ("train.", "callbacks.", "datamodules.", "torch.nn.modules.", "torch.optim.")
+_TRUSTED += ("pytorch_lightning.callbacks.", "pytorch_lightning.loggers.", "pytorch_lightning.strategies.")
+_TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "monitor", "filename"}
+
+
+def names_class(text: str) -> bool:
+    """Whether `text` is a class path such as `package.Class`, or YAML for one, and not a file."""
+    return text.lstrip().startswith("{") or bool(re.fullmatch(r"(\w+\.)+[A-Z]\w*[a-z0-9A-Z]", text) and _no_file(text))
+
+
+def check_trusted(config: Any) -> None:
+    """Refuse a checkpoint's settings if building from them could import anything but certlight's own parts."""
+    for name in _foreign(config, ""):
+        raise InputError(f"the checkpoint names {name}, which is not part of certlight; pass --trust if you trust it")
+
+
+def _no_file(text: str) -> bool:
+    return not text.lower().endswith(".npz") and not Path(text).exists()
+
+
+def _foreign(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _foreign(item, name)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _foreign(item, key)
+    elif key == "class_path":
+        # The name is checked before the import, and the class after it: a module also holds what it imported.
+        home = str(value).replace("torch.nn.", "torch.nn.modules.")
+        if not home.startswith(_TRUSTED) or not resolve(value).__module__.startswith(_TRUSTED):
+            yield str(value)
+    elif (
+        isinstance(value, str)
+        and key not in _TEXT_KEYS
+        and not (re.fullmatch(r"[\w-]{0,99}", value) and not Path(value).is_file())
+    ):
+        yield value  # the parser also takes a bare string for a class, or for a file of further settings
+
+
+def checked(spec: Any, trust: bool) -> dict[str, Any]:
+    if not trust:
+        check_trusted(spec)
+    return spec
+
+
+def import_from_here() -> None:
+    """A user's classes lie in the working folder, which an installed command does not search."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def resolve(class_path: str) -> type:
+    module, _, name = str(class_path).rpartition(".")
+    try:
+        found = getattr(import_module(module or "train.networks"), name)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"{class_path} cannot be imported ({first_line(error)}); check it, and PYTHONPATH") from None
+    if not isinstance(found, type):
+        raise InputError(f"{class_path} is not a class; give a path such as my_module.MyNetwork")
+    return found
+
+
+def build(spec: Any) -> Any:
+    if isinstance(spec, list):
+        return [build(item) for item in spec]
+    if not isinstance(spec, Mapping) or "class_path" not in spec:
+        return spec
+    kind, example = resolve(spec["class_path"]), f"{{class_path: {spec['class_path']}, init_args: {{NAME: VALUE}}}}"
+    for key in spec.keys() - {"class_path"}:  # left out in silence, it would make this another network
+        if key not in ("init_args", "dict_kwargs") or not isinstance(spec[key], Mapping):
+            raise InputError(f"{key}: {spec[key]} is not understood; name {kind.__name__} as '{example}'")
+    arguments = {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})}
+    arguments = {name: build(value) for name, value in arguments.items()}
+    try:
+        return kind(**arguments)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{kind.__name__} cannot be built ({first_line(error)}); name it as '{example}'") from None
+
+
+def named_spec(text: str, recorded: dict[str, Any] | None, trust: bool) -> dict[str, Any]:
+    """The class that the user names, with the arguments that the file records for it unless the user gives some."""
+    try:
+        spec = yaml.load(text, recipes.Loader) if text.lstrip().startswith("{") else {"class_path": text}
+        kind = resolve(spec["class_path"])
+    except (yaml.YAMLError, KeyError):
+        raise InputError(f"{text} is not understood; write '{{class_path: a.B, init_args: {{NAME: VALUE}}}}'") from None
+    if len(spec) > 1 or not recorded or recorded["class_path"].rpartition(".")[2] != kind.__name__:
+        return spec
+    arguments = {**recorded.get("init_args", {}), **recorded.get("dict_kwargs", {})}
+    if not trust:  # `build` imports nothing but class paths
+        check_trusted([value for value in arguments.values() if not isinstance(value, str)])
+    return spec | {"init_args": arguments}
