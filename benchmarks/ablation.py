@@ -57,7 +57,7 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
         "Unstable ReLUs": np.mean([record.unstable_relus for record in records if record.unstable_relus is not None]),
         "Non-zero weights": sum(int(layer.weight.count_nonzero()) for layer in weighted_layers(network)),
         "Reach the MILP (%)": 100 * len(solved) / len(records),
-        "Time on those (s)": sum(record.seconds for record in solved),
+        "MILP time (s)": sum(record.seconds for record in solved),
         "Unknown (%)": 100 * np.mean([record.verdict == "unknown" for record in records]),
         "Certified (%)": 100 * np.mean([record.verdict == "certified" for record in records]),
     }

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from certify.bounds.ball import Ball
 from certify.bounds.crown import chunk_elements
-from certify.exact.branching import Branching, can_branch
+from certify.exact import splitting
+from certify.exact.branching import Branching, can_branch, has_few_inputs
 from certify.exact.findings import Finding, findings_of
 from certify.exact.pool import Pool
 from certify.exact.problem import Problem, Specification
@@ -32,14 +33,15 @@ class Stage(NamedTuple):
     name: str
     run: Callable[[Stages, Problem, float], None]
     methods: tuple[Method, ...] = ("crown", "lp", "exact")
+    dear: bool = True  # in a large network with few inputs, splitting them does better
 
 
 _ALL: tuple[Method, ...] = ("ibp", "crown", "lp", "exact", "smt")
 STAGES = (
-    Stage("ibp", Stages.intervals, ("ibp", "crown", "lp", "exact")),
-    Stage("crown", Stages.crown),
+    Stage("ibp", Stages.intervals, ("ibp", "crown", "lp", "exact"), dear=False),
+    Stage("crown", Stages.crown, dear=False),
     Stage("crown", partial(Stages.crown, tighten=0)),
-    Stage("attack", partial(Stages.attack, steps=15), _ALL),
+    Stage("attack", partial(Stages.attack, steps=15), _ALL, dear=False),
     Stage("alpha_crown", partial(Stages.crown, steps=10)),
     Stage("attack", partial(Stages.attack, steps=40, restarts=6), _ALL),
     Stage("alpha_crown", partial(Stages.crown, steps=20, tighten=10)),
@@ -99,6 +101,8 @@ class Cascade:
             problem.scale, problem.tolerance = self.stages.errors(problem.bounds, problem.specification)
         findings: list[Finding] = []
         stages = [s for s in STAGES if self.method in s.methods and (self.attack or s.name != "attack")]
+        if self.method == "exact" and self.search != "milp" and self._splits_inputs_early(problem):
+            stages = [stage for stage in stages if not stage.dear]
         for stage in [None, *stages]:
             if stage:
                 left = float((problem.limit - problem.seconds).clamp(min=0).sum())
@@ -112,6 +116,9 @@ class Cascade:
             if not len(problem):
                 break
         return findings, problem
+
+    def _splits_inputs_early(self, problem: Problem) -> bool:
+        return self.stages.graph.neurons > splitting.MANY_NEURONS and has_few_inputs(problem)
 
     def _timeout(self, problem: Problem) -> str | None:
         late = monotonic() > self.deadline or bool(problem.seconds.sum() > problem.limit.sum() / 2)

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from certify.bounds.crown import Crown, Tunings, chunk_elements
+from certify.bounds.forward import tighten_forward
 from certify.exact.problem import Problem
 from certify.exact.stages import Stages
 from certify.graph.ops import ReLU, Tuning
 from certify.graph.values import Form, Interval
+
+MANY_NEURONS = 2000  # past this, a backward pass for each neuron costs more than it saves in input splits
 
 
 class Domains(NamedTuple):
@@ -171,7 +174,10 @@ class InputSplitter:
         problem, graph, sample = self.problem, self.stages.graph, domains.sample
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         crown = Crown(graph, bounds)
-        crown.tighten(new_box=True)
+        if graph.neurons > MANY_NEURONS:
+            tighten_forward(graph, bounds)
+        else:
+            crown.tighten(new_box=True)
         # A small box has a smaller rounding error than the whole.
         specification = problem.specification.take(sample)
         tolerance = torch.minimum(problem.tolerance[sample], self.stages.errors(bounds, specification)[1])

@@ -6,6 +6,7 @@ from torch import nn
 
 from certify.bounds import crown as crown_module
 from certify.bounds.crown import Crown, crown_margins
+from certify.bounds.forward import tighten_forward
 from certify.bounds.intervals import interval_bounds, interval_margins
 from certify.bounds.rounding import FLOAT32_ERROR, error_scale
 from certify.graph.lowering import lower, trace
@@ -225,3 +226,27 @@ def test_a_gpu_gives_the_same_bounds(seed):
         crown.tighten()
         found.append(tuple(neuron_bounds(crown, len(graph.nodes) - 1)))
     torch.testing.assert_close(*found, check_device=False)
+
+
+@pytest.mark.parametrize("name", zoo.LAYERS)
+@pytest.mark.parametrize("eps", [0.02, 0.5])
+def test_forward_bounds_hold_when_each_sample_has_a_few_free_inputs(name, eps):
+    x = zoo.images().double()
+    free = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.1
+    graph, box = lower(zoo.network(name), x.float(), torch.float64), Interval.around(x, eps * free)
+    bounds = interval_bounds(graph, box)
+    tighten_forward(graph, bounds)
+    for seen, interval in zip(values(graph, points(graph, box).flatten(0, 1)), bounds, strict=True):
+        assert_inside(seen, interval)
+
+
+def test_forward_bounds_are_exact_where_no_choice_is_open():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(27, 2))
+    x, radius = torch.rand(1, 1, 6, 6).double(), torch.zeros(1, 1, 6, 6).double()
+    radius[..., 2, 3] = 1e-5
+    graph = lower(model, x.float(), torch.float64)
+    bounds = interval_bounds(graph, Interval(x - radius, x + radius))
+    tighten_forward(graph, bounds)
+    ends = graph(torch.cat([x - radius, x + radius]))
+    torch.testing.assert_close(torch.cat(bounds[-1]), ends.sort(0).values, rtol=0, atol=1e-13)

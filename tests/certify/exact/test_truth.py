@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from certify import InputError, Verifier, load_onnx
-from certify.exact import branching, cascade, solvers
+from certify.exact import branching, cascade, solvers, splitting
 from datamodules.sources import load_split
 from tests.certify.exact.enumeration import NETWORKS, case, least_margins
 
@@ -36,6 +36,14 @@ def test_verdicts_on_either_side_of_zero(verify, bare, kind, seed):
             record = verify(model, x, EPS, **engine)
             assert record.verdict == verdict, (name, record)
             assert record.margin_lower <= margin + 1e-6 <= record.margin_upper + 2e-6
+
+
+@pytest.mark.parametrize(("kind", "seed"), CASES)
+def test_input_splits_as_a_large_network_gets_them(verify, monkeypatch, kind, seed):
+    monkeypatch.setattr(splitting, "MANY_NEURONS", 0)
+    for margin, verdict in ((0.002, "certified"), (-0.002, "falsified")):
+        record = verify(*case(kind, seed, EPS, margin)[:2], EPS, search="branching")
+        assert record.verdict == verdict and record.margin_lower <= margin + 1e-6
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
@@ -113,7 +121,9 @@ def test_exact_l2_is_refused_with_the_methods_that_apply():
 
 
 @pytest.mark.parametrize("kind", ["narrow", "wide", "overlap", "average"])
-def test_lighting_agrees_with_a_grid(verify, kind):
+@pytest.mark.parametrize("many", [0, splitting.MANY_NEURONS])
+def test_lighting_agrees_with_a_grid(verify, monkeypatch, kind, many):
+    monkeypatch.setattr(splitting, "MANY_NEURONS", many)
     model, x, _ = case(kind, 0, EPS, 0.0)
     b, c = torch.cartesian_prod(torch.linspace(-0.3, 0.2, 201), torch.linspace(0.5, 1.6, 201)).T
     shape = (-1, *[1] * (x.dim() - 1))

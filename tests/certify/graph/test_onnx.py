@@ -68,12 +68,12 @@ def test_an_export_that_changes_the_network_is_refused():
             to_onnx(model, zoo.images())
 
 
-def mixture():
+def mixture(without=None):
     torch.manual_seed(0)
     names = ["normalisation", "conv reflect", "batch norm", "dropout", "residual", "maxmin of halves", "groupsort"]
     names += ["pruned", "conv same", "leaky relu", "max pool overlapping", "average pool padded", "permute", "mean"]
     flat = zoo.Call(lambda x: x.view(x.size(0), -1))
-    return nn.Sequential(*(zoo.LAYERS[name]() for name in names), flat, nn.Linear(2, 3)).eval()
+    return nn.Sequential(*(zoo.LAYERS[name]() for name in names if name != without), flat, nn.Linear(2, 3)).eval()
 
 
 @pytest.mark.parametrize("opset", [11, 17, 20])
@@ -85,8 +85,9 @@ def test_a_free_batch_size_from_the_older_exporter(opset, tmp_path):
 
 
 def test_the_newer_exporter(tmp_path):
+    """That of torch 2.11 fails on a pruned layer."""
     pytest.importorskip("onnxscript")
-    model, path = mixture(), tmp_path / "net.onnx"
+    model, path = mixture(without="pruned" if torch.__version__ < "2.14" else None), tmp_path / "net.onnx"
     torch.onnx.export(model, (zoo.images(),), path, dynamo=True, dynamic_shapes=({0: "batch"},), verbose=False)
     torch.testing.assert_close(assert_as_the_runtime(path)(zoo.wide()), model(zoo.wide()), rtol=1e-4, atol=1e-5)
     path.with_suffix(".onnx.data").unlink()  # it keeps the weights apart, and people copy only the one file
