@@ -24,6 +24,6 @@ trainer:
   max_epochs: 20
   callbacks:
     - class_path: callbacks.ExactCertification
-      init_args: {eps: 0.1, samples: 100, budget: 4, timeout: 10, search: milp}
+      init_args: {eps: 0.1, samples: 100, budget: 3.5, timeout: 10, search: milp}
     - class_path: callbacks.SmoothingCertification
       init_args: {sigma: 0.25, radii: [0.25, 0.5], samples: 100, n: 500}
