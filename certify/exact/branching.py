@@ -63,8 +63,7 @@ def can_branch(problem: Problem) -> bool:
 
 
 def has_few_inputs(problem: Problem) -> bool:
-    free = (problem.box.upper > problem.box.lower).flatten(1).sum(1)
-    return problem.ball is None and int(free.max()) <= FEW_INPUTS
+    return problem.ball is None and problem.free_inputs <= FEW_INPUTS
 
 
 class Branching:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from certify.bounds.ball import Ball
 from certify.bounds.crown import chunk_elements
-from certify.exact import splitting
-from certify.exact.branching import Branching, can_branch, has_few_inputs
+from certify.exact.branching import Branching, can_branch
 from certify.exact.findings import Finding, findings_of
 from certify.exact.pool import Pool
 from certify.exact.problem import Problem, Specification
 from certify.exact.solvers import Solvers
+from certify.exact.splitting import carries_forward
 from certify.exact.stages import Stages
 from certify.graph.values import Interval
 
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
     name: str
     run: Callable[[Stages, Problem, float], None]
     methods: tuple[Method, ...] = ("crown", "lp", "exact")
-    dear: bool = True  # in a large network with few inputs, splitting them does better
+    dear: bool = True  # in a large network with very few inputs, splitting them does better
 
 
 _ALL: tuple[Method, ...] = ("ibp", "crown", "lp", "exact", "smt")
@@ -101,7 +101,7 @@ class Cascade:
             problem.scale, problem.tolerance = self.stages.errors(problem.bounds, problem.specification)
         findings: list[Finding] = []
         stages = [s for s in STAGES if self.method in s.methods and (self.attack or s.name != "attack")]
-        if self.method == "exact" and self.search != "milp" and self._splits_inputs_early(problem):
+        if self.method == "exact" and self.search != "milp" and carries_forward(self.stages, problem):
             stages = [stage for stage in stages if not stage.dear]
         for stage in [None, *stages]:
             if stage:
@@ -116,9 +116,6 @@ class Cascade:
             if not len(problem):
                 break
         return findings, problem
-
-    def _splits_inputs_early(self, problem: Problem) -> bool:
-        return self.stages.graph.neurons > splitting.MANY_NEURONS and has_few_inputs(problem)
 
     def _timeout(self, problem: Problem) -> str | None:
         late = monotonic() > self.deadline or bool(problem.seconds.sum() > problem.limit.sum() / 2)

@@ -57,6 +57,11 @@ class Problem:
         return len(self.keys)
 
     @property
+    def free_inputs(self) -> int:
+        """The most inputs that can vary in any sample."""
+        return int((self.box.upper > self.box.lower).flatten(1).sum(1).max())
+
+    @property
     def box(self) -> Interval:
         return self.bounds[0]
 

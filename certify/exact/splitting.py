@@ -16,6 +16,12 @@ from certify.graph.ops import ReLU, Tuning
 from certify.graph.values import Form, Interval
 
 MANY_NEURONS = 2000  # past this, a backward pass for each neuron costs more than it saves in input splits
+FORWARD_INPUTS = 3  # with more, the looser forward bounds need too many splits
+
+
+def carries_forward(stages: Stages, problem: Problem) -> bool:
+    """Whether input splits with forward bounds beat any backward pass to the hidden neurons."""
+    return stages.graph.neurons > MANY_NEURONS and problem.ball is None and problem.free_inputs <= FORWARD_INPUTS
 
 
 class Domains(NamedTuple):
@@ -162,6 +168,7 @@ class InputSplitter:
     def __init__(self, stages: Stages, problem: Problem) -> None:
         self.stages, self.problem = stages, problem
         self.size = max(4, min(8192, chunk_elements(problem.keys.device) // stages.graph.neurons // 2))
+        self._forward = carries_forward(stages, problem)
         self._rounds = 0
 
     def roots(self, sample: int) -> Domains:
@@ -174,7 +181,7 @@ class InputSplitter:
         problem, graph, sample = self.problem, self.stages.graph, domains.sample
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         crown = Crown(graph, bounds)
-        if graph.neurons > MANY_NEURONS:
+        if self._forward:
             tighten_forward(graph, bounds)
         else:
             crown.tighten(new_box=True)

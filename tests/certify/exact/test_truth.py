@@ -41,9 +41,23 @@ def test_verdicts_on_either_side_of_zero(verify, bare, kind, seed):
 @pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_input_splits_as_a_large_network_gets_them(verify, monkeypatch, kind, seed):
     monkeypatch.setattr(splitting, "MANY_NEURONS", 0)
+    monkeypatch.setattr(splitting, "FORWARD_INPUTS", 16)
     for margin, verdict in ((0.002, "certified"), (-0.002, "falsified")):
         record = verify(*case(kind, seed, EPS, margin)[:2], EPS, search="branching")
         assert record.verdict == verdict and record.margin_lower <= margin + 1e-6
+
+
+@pytest.mark.parametrize(("inputs", "eps"), [(2, 0.5), (12, 0.0395)])
+def test_exact_proves_what_crown_does_on_a_large_network_with_few_inputs(verify, inputs, eps):
+    torch.manual_seed(2)
+    hidden = [layer for size in (inputs, 256, 256, 256) for layer in (nn.Linear(size, 256), nn.ReLU())]
+    model = nn.Sequential(*hidden, nn.Linear(256, 3)).eval()
+    for layer in model[::2]:
+        nn.init.orthogonal_(layer.weight, 1.4)
+    x = torch.rand(1, inputs) / 2 + 0.25
+    order = model(x)[0].argsort(descending=True)
+    model[-1].load_state_dict({name: value[order] for name, value in model[-1].state_dict().items()})
+    assert [verify(model, x, eps, method=method).verdict for method in ("crown", "exact")] == ["certified"] * 2
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
