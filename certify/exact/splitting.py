@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import cycle
 from math import inf, prod
 from typing import NamedTuple
 
@@ -60,6 +62,11 @@ class Outcome(NamedTuple):
     stuck: Domains  # open, with nothing left to split
 
 
+def _descents() -> Iterator[int]:
+    """Steps of descent from each round's candidates. Every fourth round can afford some."""
+    return cycle((0, 0, 0, 10))
+
+
 class ReluSplitter:
     """β-CROWN (Wang et al. 2021), for targets of one term. A domain has one target, and a sign for some ReLUs."""
 
@@ -68,7 +75,7 @@ class ReluSplitter:
         self.crown = Crown(graph, problem.bounds, ball=problem.ball)
         self.shapes = {i: node.shape for i, node in graph.steps() if isinstance(node.op, ReLU)}
         self.size = max(8, min(8192, 3 * chunk_elements(problem.keys.device) // graph.neurons))
-        self._rounds = 0
+        self._descents = _descents()
 
     def roots(self, sample: int) -> Domains:
         (targets,) = self.problem.open[sample].nonzero().unbind(1)
@@ -117,7 +124,8 @@ class ReluSplitter:
         worst = left[-max(4, len(left) // 16) :]
         if len(worst):
             corners = Form(at_input.coefficients[worst], at_input.shape, sample[worst])
-            self._try(sample[worst], target[worst], self.crown.input_minimiser(corners))
+            points = self.crown.input_minimiser(corners)
+            self.stages.candidates(problem, sample[worst], target[worst], points, next(self._descents))
         rest = Domains(sample, domains.lower, domains.depth, (side, theta)).take(left)
         gaps = self._flat([_gaps(tunings[i]) for i in self.shapes], rough.float())[left]
         stuck = ~(gaps > 0).any(1)
@@ -131,10 +139,6 @@ class ReluSplitter:
         return Outcome(
             closed, children._replace(depth=children.depth + 1, state=(side, theta.half())), rest.take(stuck)
         )
-
-    def _try(self, samples: Tensor, targets: Tensor, points: Tensor) -> None:
-        self._rounds += 1
-        self.stages.candidates(self.problem, samples, targets, points, 10 if self._rounds % 4 == 0 else 0)
 
     def _choose(self, form: Form, parents: Domains, gaps: Tensor) -> Tensor:
         """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
@@ -169,7 +173,7 @@ class InputSplitter:
         self.stages, self.problem = stages, problem
         self.size = max(4, min(8192, chunk_elements(problem.keys.device) // stages.graph.neurons // 2))
         self._forward = carries_forward(stages, problem)
-        self._rounds = 0
+        self._descents = _descents()
 
     def roots(self, sample: int) -> Domains:
         problem, index = self.problem, self.problem.keys.new_tensor([sample])
@@ -218,8 +222,7 @@ class InputSplitter:
         if len(owner):
             worst = bound[~done].argsort()[: max(4, len(owner) // 8)]
             points = torch.where(slope > 0, *clipped)[worst].view(-1, *graph.nodes[0].shape)
-            self._rounds += 1
-            self.stages.candidates(problem, sample[owner[worst]], target[worst], points, 10 * (self._rounds % 4 == 0))
+            self.stages.candidates(problem, sample[owner[worst]], target[worst], points, next(self._descents))
 
         left = (lower < inf).any(1).nonzero().flatten()
         left = left[lower[left].amin(1).argsort(descending=True)]
@@ -246,4 +249,5 @@ def _clip(box: Interval, slopes: Tensor, allowance: Tensor) -> Interval:
     reach = (allowance[..., None] / slopes.abs()).nan_to_num(inf, inf, -inf)
     upper = torch.where(slopes > 0, box.lower[:, None] + reach, inf).amin(1)
     lower = torch.where(slopes < 0, box.upper[:, None] - reach, -inf).amax(1)
-    return box.intersect(Interval(lower.nextafter(lower.new_tensor(-inf)), upper.nextafter(upper.new_tensor(inf))))
+    lower, upper = lower.nextafter(lower.new_tensor(-inf)), upper.nextafter(upper.new_tensor(inf))
+    return Interval(torch.maximum(box.lower, lower), torch.minimum(box.upper, upper))  # crossed, if there is none

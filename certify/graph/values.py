@@ -36,7 +36,9 @@ class Interval(NamedTuple):
         return Interval(self.lower.to(dtype), self.upper.to(dtype))
 
     def intersect(self, other: Interval) -> Interval:
-        return Interval(torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper))
+        """For two bounds on the same values. Rounding may cross their ends, and a negative width would grow."""
+        lower, upper = torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper)
+        return Interval(torch.minimum(lower, upper), torch.maximum(lower, upper))
 
 
 class Patch(NamedTuple):
