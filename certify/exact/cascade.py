@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -36,14 +36,13 @@ class Stage(NamedTuple):
     dear: bool = True  # in a large network with very few inputs, splitting them does better
 
 
-_ALL: tuple[Method, ...] = ("ibp", "crown", "lp", "exact", "smt")
 STAGES = (
     Stage("ibp", Stages.intervals, ("ibp", "crown", "lp", "exact"), dear=False),
     Stage("crown", Stages.crown, dear=False),
     Stage("crown", partial(Stages.crown, tighten=0)),
-    Stage("attack", partial(Stages.attack, steps=15), _ALL, dear=False),
+    Stage("attack", partial(Stages.attack, steps=15), get_args(Method), dear=False),
     Stage("alpha_crown", partial(Stages.crown, steps=10)),
-    Stage("attack", partial(Stages.attack, steps=40, restarts=6), _ALL),
+    Stage("attack", partial(Stages.attack, steps=40, restarts=6), get_args(Method)),
     Stage("alpha_crown", partial(Stages.crown, steps=20, tighten=10)),
 )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from certify.graph.ops import Affine, Op, Reshape
+from certify.graph.ops import Add, Affine, Op, Piecewise, Reshape
 from certify.graph.values import Shape
 
 T = TypeVar("T")
@@ -34,6 +34,12 @@ class Graph:
     """Nodes in the order of evaluation. The first stands for the input, and the last is the output."""
 
     nodes: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        # Bounds and encodings tell these kinds apart, and would take any other for one of them.
+        for op, inputs in self.nodes[1:]:
+            if not (isinstance(op, Add) or (isinstance(op, Affine | Piecewise | Reshape) and len(inputs) == 1)):
+                raise TypeError(f"{type(op).__name__} must be Affine or Piecewise, with one input")
 
     def __call__(self, x: Tensor) -> Tensor:
         last_use = {source: i for i, node in self.steps() for source in node.inputs}

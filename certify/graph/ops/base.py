@@ -18,9 +18,9 @@ class Op(ABC):
     @abstractmethod
     def forward(self, *x: Any) -> Tensor: ...
 
+    @abstractmethod
     def interval(self, *x: Interval) -> Interval:
-        """Bounds on the output. This default is right for any function that never decreases."""
-        return Interval(self.forward(*(i.lower for i in x)), self.forward(*(i.upper for i in x)))
+        """Bounds on the output."""
 
     @abstractmethod
     def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
@@ -40,8 +40,15 @@ class Op(ABC):
         return replace(self, **moved)
 
 
+class Monotone(Op):
+    """An operation whose outputs never fall when an input rises."""
+
+    def interval(self, *x: Interval) -> Interval:
+        return Interval(self.forward(*(i.lower for i in x)), self.forward(*(i.upper for i in x)))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Add(Op):
+class Add(Monotone):
     """The sum of two layers of one shape."""
 
     def forward(self, *x: Tensor) -> Tensor:
@@ -55,7 +62,7 @@ class Add(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Reshape(Op):
+class Reshape(Monotone):
     def forward(self, *x: Tensor) -> Tensor:
         return x[0].reshape(-1, *self.shape)
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certify.graph.ops.base import Op
+from certify.graph.ops.base import Monotone, Op
 from certify.graph.values import Form, Interval, Shape, total
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Piecewise(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ReLU(Piecewise):
+class ReLU(Piecewise, Monotone):
     """max(x, slope · x), for a slope in [0, 1]."""
 
     slope: float = 0.0
@@ -129,7 +129,7 @@ class ReLU(Piecewise):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MaxMin(Piecewise):
+class MaxMin(Piecewise, Monotone):
     """Sorts pairs: with a and b the two halves of the first dimension, the halves become max(a, b) and min(a, b).
 
     Its relaxation and encoding are those of b + ReLU(a − b) and a − ReLU(a − b).
@@ -180,7 +180,7 @@ class MaxMin(Piecewise):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MaxPool(Piecewise):
+class MaxPool(Piecewise, Monotone):
     kernel: Shape
     stride: Shape
     padding: Shape

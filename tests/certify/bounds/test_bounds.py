@@ -9,7 +9,10 @@ from certify.bounds.crown import Crown, crown_margins
 from certify.bounds.forward import tighten_forward
 from certify.bounds.intervals import interval_bounds, interval_margins
 from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.graph.graph import Graph, Node, input_node
 from certify.graph.lowering import lower, trace
+from certify.graph.ops import ReLU
+from certify.graph.ops.base import Monotone
 from certify.graph.values import Form, Interval
 from tests.certify.graph import zoo
 
@@ -250,3 +253,28 @@ def test_forward_bounds_are_exact_where_no_choice_is_open():
     tighten_forward(graph, bounds)
     ends = graph(torch.cat([x - radius, x + radius]))
     torch.testing.assert_close(torch.cat(bounds[-1]), ends.sort(0).values, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("tighten", [tighten_forward, lambda graph, bounds: Crown(graph, bounds).tighten(new_box=True)])
+def test_ends_that_rounding_crosses_do_not_drift_apart_in_a_deep_network(tighten):
+    """Two computations of one point differ in the last bit. As a negative width, that would grow at every layer."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(30) for layer in (nn.Linear(64, 64, bias=False), nn.ReLU())))
+    for linear in model[::2]:
+        nn.init.kaiming_normal_(linear.weight)
+    x = torch.rand(4, 64).double()
+    graph, nearby = lower(model, x.float(), torch.float64), x.nextafter(x + 1)
+    bounds = [Interval(x, x), *interval_bounds(graph, Interval(nearby, nearby))[1:]]
+    tighten(graph, bounds)
+    for seen, interval in zip(values(graph, x), bounds, strict=True):
+        assert_inside(seen, interval)
+
+
+def test_an_operation_of_no_known_kind_is_refused():
+    class Product(Monotone):
+        forward, variance, lipschitz = staticmethod(torch.mul), None, None
+
+    shapes = {"in_shape": (2,), "shape": (2,)}
+    for node in (Node(Product(**shapes), (0,)), Node(ReLU(**shapes), (0, 0))):
+        with pytest.raises(TypeError, match="must be Affine or Piecewise, with one input"):
+            Graph((input_node((2,)), node))
