@@ -40,7 +40,7 @@ class LastCheckpoint(_Kept):
 
 
 def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_folder: bool) -> list[pl.Callback]:
-    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy: exact before smoothed.
+    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy, exact before any other.
 
     In a `shared_folder` the names are numbered, so that an earlier run's files stay.
     """
