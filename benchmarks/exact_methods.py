@@ -6,20 +6,13 @@ python -m benchmarks.exact_methods 256x2 --eps 0.03 --count 50 --timeout 5
 import time
 from collections import Counter
 from functools import partial
-from math import inf
+from unittest.mock import patch
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from benchmarks.reference import NETWORKS, network_and_mnist, parser, print_header, print_row
 from certify import Verifier
-from certify.bounds.intervals import interval_bounds, margin_matrix
-from certify.exact.encoding import Encoder
-from certify.exact.pool import Pool, fair_share
-from certify.exact.program import Program, Rows
-from certify.graph.lowering import lower
-from certify.graph.values import Interval
+from certify.exact import cascade
 
 METHODS = {
     "IBP": {"method": "ibp"},
@@ -31,41 +24,10 @@ METHODS = {
 
 
 def textbook(network: nn.Module, x: Tensor, y: Tensor, eps: float, timeout: float) -> list[str]:
-    """Interval bounds, and every target solved to optimality. It does get our compact encoding."""
-    encoder, pool = Encoder(lower(network, x[:2] / 255, torch.float64)), Pool(fair_share())
-
-    def verdict(image: Tensor, label: Tensor) -> str:
-        deadline, image = time.monotonic() + timeout, image[None].double() / 255
-        if (logits := encoder.graph(image)).argmax() != label:
-            return "misclassified"
-        encoding, solutions = encoder(interval_bounds(encoder.graph, Interval.around(image, eps))), []
-        for row in np.delete(margin_matrix(label[None], logits)[0].numpy(), int(label), 0):
-            matrices = encoding.preactivations, encoding.objective(row[None], np.zeros(1))
-            preactivations, objective = (Rows(m.indptr, m.indices, m.data) for m in matrices)
-            program = Program(
-                inputs=len(encoding.free),
-                preactivations=preactivations,
-                lower=encoding.lower,
-                upper=encoding.upper,
-                side=np.zeros(len(encoding.lower), dtype=int),
-                ball=None,
-                objective=objective,
-                cutoff=1e9,
-                enough=-inf,
-                relax=False,
-                solver="cbc",
-            )
-            solutions.append(pool.solve(program, lambda: time.monotonic() > deadline))
-            if solutions[-1].failure:
-                break
-        if any(solution.value < 0 for solution in solutions):
-            return "falsified"
-        return "certified" if all(solution.bound > 0 for solution in solutions) else "unknown"
-
-    try:
-        return [future.result() for future in [pool.submit(verdict, *sample) for sample in zip(x, y, strict=True)]]
-    finally:
-        pool.close()
+    """Interval bounds, no attack, and the least margin found. It does get our compact encoding and our tree."""
+    with patch.object(cascade, "STAGES", cascade.STAGES[:1]):
+        options = {"search": "milp", "objective": "margin", "arithmetic": "real", "attack": False}
+        return ours(options, network, x, y, eps, timeout)
 
 
 def ours(options: dict, network: nn.Module, x: Tensor, y: Tensor, eps: float, timeout: float) -> list[str]:

@@ -25,7 +25,9 @@ class ExactCertification(Certification):
         brightness: In place of `eps`, the range of b in x′ = clip(c·x + b).
         contrast: The range of c.
         search: What `exact` does with the samples that bounds leave open; by default the verifier's choice.
+        arithmetic: What a certificate covers: every `float32` run, or the network in `real` numbers.
         solver: `cbc` or `highs`; by default the verifier's choice.
+        trust_solver: Whether to accept a MILP solver's unconfirmed verdict where the proof is slow.
         attack: Whether to look for counterexamples before solving.
         timeout: Seconds for each sample; by default the verifier's.
         workers: Solver processes for each rank; by default its share of the cores.
@@ -44,7 +46,9 @@ class ExactCertification(Certification):
         brightness: Sequence[float] | None = None,
         contrast: Sequence[float] | None = None,
         search: str | None = None,
+        arithmetic: str = "float32",
         solver: str | None = None,
+        trust_solver: bool = False,
         attack: bool = True,
         timeout: float | None = None,
         workers: int | None = None,
@@ -54,7 +58,7 @@ class ExactCertification(Certification):
         if not 0 < budget <= _LONGEST_BUDGET:
             raise InputError(f"budget is seconds for each epoch, above 0 and at most {_LONGEST_BUDGET}; got {budget}")
         optional: dict[str, Any] = {"method": method, "norm": str(norm), "search": search, "solver": solver}
-        optional |= {"timeout": timeout, "workers": workers}
+        optional |= {"timeout": timeout, "workers": workers, "arithmetic": arithmetic, "trust_solver": trust_solver}
         given = {name: value for name, value in optional.items() if value is not None}
         verifier = Verifier(
             eps, brightness=brightness, contrast=contrast, attack=attack, budget=budget, seed=seed, **given

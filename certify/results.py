@@ -19,9 +19,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from certify.errors import InputError, first_line
-from certify.records import FORMAT, Record
+from certify.records import FORMAT, NEW_SETTINGS, Record
 from certify.smoothing.cohen_log import write_log
-from certify.summary import describe, left_open, totals
+from certify.summary import describe, grounds, left_open, totals
 
 SUMMARY = "summary.json"
 _ELSEWHERE = "give another --out, or remove the folder"
@@ -63,7 +63,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
             return summary
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{path} is damaged, or is not a summary of ours; use another folder") from None
-    raise InputError(f"{path} is not in format {FORMAT}, which this version reads; upgrade certlight")
+    raise InputError(f"{path} is not in a format up to {FORMAT}, which this version reads; upgrade certlight")
 
 
 def counterexample_path(folder: Path, method: str, index: int) -> Path:
@@ -141,7 +141,7 @@ class ResultFolder:
             self.records[method] = {record.index: record for record in records}
 
     def _compare(self, method: str, old: dict[str, Any], new: dict[str, Any]) -> None:
-        for key in sorted(old.keys() | new.keys()):
+        for key in sorted(old.keys() | new.keys() - NEW_SETTINGS.keys()):  # format 1 says nothing of the new ones
             if old.get(key) != new.get(key) and not (key == "timeout" and new[key] > old[key]):
                 raise InputError(
                     f"{self.path} holds {method} results with {key} = {old.get(key)}, not {new.get(key)}; {_ELSEWHERE}"
@@ -151,12 +151,12 @@ class ResultFolder:
         """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
         settings, old = self._settings[method], self.summary["methods"].get(method)
         if old:
-            if old["settings"] != settings:  # a longer time-out: what was left open gets another try
+            if old["settings"].get("timeout") != settings.get("timeout"):  # what was left open gets another try
                 settled = (r for r in self.records[method].values() if not left_open(r, settings))
                 self.records[method] = {record.index: record for record in settled}
             self._rewrite(method)  # before the summary, which would claim the longer time-out for the old lines
         entry = {"settings": settings, **facts}
-        self.summary["methods"][method] = entry | {"statement": describe(method, entry)}
+        self.summary["methods"][method] = entry
         self._summarise(method)
 
     def add(self, method: str, record: Record, image: np.ndarray | None) -> None:
@@ -185,6 +185,7 @@ class ResultFolder:
 
     def _summarise(self, method: str) -> None:
         entry, records = self.summary["methods"][method], list(self.records[method].values())
+        entry["statement"] = "; ".join([describe(method, entry), *grounds(entry, records)])
         entry["complete"] = len(records) == self.summary["data"]["samples"]
         entry["totals"] = totals(method, entry, records) if entry["complete"] else None
         packages = ("certlight", "torch", "numpy", "scipy", "mip")

@@ -16,6 +16,10 @@ SMOOTHED = ("smoothing", "predict")
 STAGES = ("clean", "ibp", "crown", "attack", "alpha_crown", "branching", "lp", "milp", "smt")
 LIGHTING = "brightness and contrast"
 GAP = 1e-4  # bounds this close count as one value
+CAVEATS = {
+    "trusted": "on a solver's unconfirmed word",
+    "estimated": "of format 1, which estimated rounding and believed solvers",
+}
 
 
 def round_down(radius: float, digits: int = 4) -> str:
@@ -114,10 +118,11 @@ def totals(method: str, entry: dict[str, Any], records: Sequence[Record]) -> dic
         else:
             row["falsified"] = sum(broken_at(record, radius, entry.get("settings", {})) for record in records)
             row["unknown"] = result["correct"] - certified - row["falsified"]
+            row |= _unproved([record for record in records if record.certified_at(radius)])
         result["by_radius"].append(row)
     if threat_of(method, entry) == LIGHTING:
         counts = {verdict: result["verdicts"].get(verdict, 0) for verdict in ("certified", "falsified", "unknown")}
-        result["by_radius"] = [{"radius": None, **counts}]
+        result["by_radius"] = [{"radius": None, **counts, **_unproved(records)}]
     if is_curve(method, entry):
         result["mean_radius"] = math.fsum(r.radius or 0 for r in records if r.prediction == r.label) / samples
     if has_stages(method):
@@ -127,6 +132,11 @@ def totals(method: str, entry: dict[str, Any], records: Sequence[Record]) -> dic
     return result
 
 
+def _unproved(certified: Sequence[Record]) -> dict[str, int]:
+    number = sum(record.caveat is not None for record in certified)
+    return {"unproved": number} if number else {}
+
+
 def stages(records: Sequence[Record]) -> dict[str, dict[str, float]]:
     """How many samples each stage settled, and all the time that those samples took. The rest are `unsettled`."""
     groups: dict[str, list[float]] = {stage: [] for stage in STAGES}
@@ -134,6 +144,17 @@ def stages(records: Sequence[Record]) -> dict[str, dict[str, float]]:
         stage = record.decided_by if record.verdict != "unknown" and record.decided_by else "unsettled"
         groups.setdefault(stage, []).append(record.seconds)
     return {stage: {"samples": len(times), "seconds": math.fsum(times)} for stage, times in groups.items() if times}
+
+
+def grounds(entry: dict[str, Any], records: Sequence[Record]) -> list[str]:
+    """In which arithmetic a deterministic method's certificates are proved, and how many of them are not."""
+    arithmetic, caveats = entry.get("settings", {}).get("arithmetic"), Counter(record.caveat for record in records)
+    all_old = records and all(record.arithmetic == "estimated" for record in records)
+    parts = [f"in {arithmetic} arithmetic"] if arithmetic and not all_old else []
+    for caveat, words in CAVEATS.items():
+        if number := caveats[caveat]:
+            parts.append(f"not proved: {number} certificate{'s' * (number > 1)} {words}")
+    return parts
 
 
 def describe(method: str, entry: dict[str, Any]) -> str:

@@ -73,7 +73,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Answer:
-    """`reason` goes with `unknown`; `x` and `y` are the flat input and output that go with `sat`."""
+    """`reason` goes with `unknown`, and with an `unsat` that rests on a trusted solver; `x` and `y` go with `sat`."""
 
     verdict: Literal["sat", "unsat", "unknown", "timeout"]
     reason: str | None = None
@@ -201,7 +201,7 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
     """`form` ≤ 0, or < 0.
 
     A strict comparison moves to the next float64, so that no tie is `sat`. The sliver that this leaves out lies far
-    inside the tolerance by which a margin must be positive for `unsat`.
+    inside what every bound allows for float64's rounding.
     """
     constant = form.get(None, 0)
     variables = {key: value for key, value in form.items() if key and value}
@@ -301,11 +301,13 @@ def answer_query(
     attack: bool = True,
     workers: int | None = None,
     seed: int = 0,
+    trust_solver: bool = False,
 ) -> Answer:
     """Decide a query by the cascade, before `deadline` on the monotonic clock.
 
-    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified`. `sat` comes with an input of a box, and
-    with the outputs that ONNX Runtime gave for it, which meet the query without any tolerance.
+    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified` in real arithmetic, since the query's
+    variables are `Real`. `sat` comes with an input of a box, and with the outputs that ONNX Runtime gave for it, which
+    meet the query without any tolerance.
     """
     sizes = prod(model.input_shape), prod(model.graph.nodes[-1].shape)
     if sizes != (query.inputs, query.outputs):
@@ -313,18 +315,19 @@ def answer_query(
             f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
             f"and {sizes[1]}; check that the two files belong together"
         )
-    device, proved, reasons = device_of(model), 0, []
+    device, proved, trusted, reasons = device_of(model), 0, False, []
     with evaluating(model), closing(Pool(workers or fair_share())) as pool:
         stages = Stages(model, torch.zeros(1, *model.input_shape, device=device), strict=False, seed=seed)
-        cascade = Cascade(stages, lambda: pool, "exact", solver, attack, deadline, search)
+        cascade = Cascade(stages, lambda: pool, "exact", solver, attack, deadline, search, "real", trust_solver)
         batches = _batches(query, model.input_shape, cascade.batch_size(device), deadline, device)
         for finding in cascade.run(batches):
             if finding.point is not None and finding.outputs is not None:
                 return Answer("sat", None, finding.point.flatten().tolist(), finding.outputs.tolist())
             proved += finding.verdict == "certified"
+            trusted |= finding.trusted
             reasons += [finding.reason] if finding.reason else []
     if proved == len(query.cases):
-        return Answer("unsat")
+        return Answer("unsat", "this rests on the solver's word, which was not confirmed" if trusted else None)
     return Answer("timeout") if not reasons or "timeout" in reasons else Answer("unknown", reasons[0])
 
 

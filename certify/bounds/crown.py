@@ -8,9 +8,11 @@ from time import monotonic
 import torch
 from torch import Tensor
 
+from certify.bounds import TINY
 from certify.bounds.ascent import Ascent
 from certify.bounds.ball import Ball
 from certify.bounds.intervals import margin_matrix
+from certify.bounds.rounding import Rounding
 from certify.graph.graph import Graph, Node
 from certify.graph.ops import Add, Affine, Conv, Dense, Piecewise, Relaxation, Reshape, Tuning
 from certify.graph.values import Form, Interval
@@ -26,11 +28,19 @@ def chunk_elements(device: torch.device) -> int:
 class Crown:
     """Lower bounds on linear forms of any node, given valid `bounds` on the nodes before it.
 
-    The input lies in the first of the `bounds`, and also in `ball` if there is one.
+    The input lies in the first of the `bounds`, and also in `ball` if there is one. With `rounding`, a bound on a
+    float64 form holds despite every error that it lists. Without, as in training, arithmetic is taken to be exact.
     """
 
-    def __init__(self, graph: Graph, bounds: list[Interval], deadline: float = inf, ball: Ball | None = None) -> None:
-        self.graph, self.bounds, self.deadline, self.ball = graph, bounds, deadline, ball
+    def __init__(
+        self,
+        graph: Graph,
+        bounds: list[Interval],
+        deadline: float = inf,
+        ball: Ball | None = None,
+        rounding: Rounding | None = None,
+    ) -> None:
+        self.graph, self.bounds, self.deadline, self.ball, self.rounding = graph, bounds, deadline, ball, rounding
         self._boxes: dict[torch.dtype, Interval] = {}
         self._relaxations: dict[tuple[int, torch.dtype], Relaxation] = {}
         self._widest = 1
@@ -53,6 +63,8 @@ class Crown:
             if i not in forms:
                 continue
             form, (op, inputs) = forms.pop(i), self.graph.nodes[i]
+            if not isinstance(op, Reshape):
+                constant = self._less_error(constant, form, i)
             if isinstance(op, Piecewise):
                 tuning = None if tunings is None else tunings.setdefault(i, Tuning())
                 form, gap = op.substitute(form, self._relaxation(i, op, dtype), tuning)
@@ -68,7 +80,13 @@ class Crown:
             self._widest = max(self._widest, form.coefficients.shape[1:].numel())
             for source in inputs:
                 forms[source] = forms[source] + form if source in forms else form
-        return forms[0], constant
+        return forms[0], self._less_error(constant, forms[0], 0)
+
+    def _less_error(self, constant: Tensor, form: Form, node: int) -> Tensor:
+        """Each neuron's error counts by its coefficient. Through these it does not grow with depth, as through |W|."""
+        if self.rounding is None or constant.dtype != torch.float64:
+            return constant
+        return constant - (form.dot(form.coefficients.abs(), self.rounding.errors[node]) + TINY)
 
     def minimum(self, node: int, form: Form, tunings: Tunings | None = None) -> Tensor:
         form, constant = self.substitute(node, form, tunings)
@@ -145,7 +163,9 @@ class Crown:
         changed = new_box
         for i, node in self.graph.steps():
             if changed:
-                self.bounds[i] = self.bounds[i].intersect(node.op.interval(*(self.bounds[j] for j in node.inputs)))
+                inputs = [self.bounds[j] for j in node.inputs]
+                fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)
+                self.bounds[i] = self.bounds[i].intersect(fresh)
             # Over a box, the first layer's intervals are exact.
             wanted = depth[i] == 1 and self.ball is not None if first_only else depth[i] > 1
             if wanted and i in readers and not isinstance(node.op, Piecewise):

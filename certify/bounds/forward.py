@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certify.bounds.rounding import Rounding
 from certify.graph.graph import Graph
 from certify.graph.ops import Affine, MaxPool, Op, Piecewise, ReLU
 from certify.graph.values import Interval
@@ -22,17 +23,24 @@ class _Tube(NamedTuple):
         radius = self.slopes.abs().sum(0) + self.error
         return Interval(self.centre - radius, self.centre + radius)
 
+    def widened(self, error: Tensor, own: float) -> "_Tube":
+        """By a node's `error`, and by what float64 may lose of the tube's own numbers, here and in the next node."""
+        size = self.centre.abs() + self.slopes.abs().sum(0) + self.error
+        return self._replace(error=self.error + error + own * size)
 
-def tighten_forward(graph: Graph, bounds: list[Interval]) -> None:
+
+def tighten_forward(graph: Graph, bounds: list[Interval], rounding: Rounding) -> None:
     """Shrink `bounds` in place, to what the first of them, the input's box, allows."""
     lower, upper = bounds[0]
     radius = ((upper - lower) / 2).flatten(1)
     widths, free = radius.topk(max(1, int((radius > 0).sum(1).max())))
     slopes = radius.new_zeros(free.shape[1], *radius.shape).scatter_(2, free.T[..., None], widths.T[..., None])
-    tubes = [_Tube((lower + upper) / 2, slopes.view(-1, *lower.shape), torch.zeros_like(lower))]
+    box = _Tube((lower + upper) / 2, slopes.view(-1, *lower.shape), torch.zeros_like(lower))
+    tubes = [box.widened(rounding.errors[0], rounding.own)]
     for i, (op, inputs) in graph.steps():
-        bounds[i] = bounds[i].intersect(op.interval(*(bounds[j] for j in inputs)))
-        tubes.append(_through(op, [tubes[j] for j in inputs], bounds[inputs[0]], bounds[i]))
+        bounds[i] = bounds[i].intersect(rounding.interval(i, op, [bounds[j] for j in inputs]))
+        tube = _through(op, [tubes[j] for j in inputs], bounds[inputs[0]], bounds[i])
+        tubes.append(tube.widened(rounding.errors[i], rounding.own))
         bounds[i] = bounds[i].intersect(tubes[i].interval())
 
 
@@ -40,7 +48,7 @@ def _through(op: Op, tubes: list[_Tube], before: Interval, after: Interval) -> _
     centre, slopes, error = tubes[0]
     if isinstance(op, Affine):
         slopes = op.apply(slopes.flatten(0, 1), op.weight).unflatten(0, slopes.shape[:2])
-        return _Tube(op.forward(centre), slopes, op.apply(error, op.weight.abs()))
+        return _Tube(op.forward(centre), slopes, op.spread(error))
     if isinstance(op, ReLU):  # it lies between its chord and the parallel through 0
         _, chord, intercept = op.relax(before)
         factor, gap = op.slope + (1 - op.slope) * chord, (1 - op.slope) * intercept / 2

@@ -1,25 +1,72 @@
-"""How far float32 arithmetic, or a solver's tolerances, can move a network's outputs."""
+"""Worst-case rounding errors, as a bounded free term on every neuron.
+
+A run of the network is then one of the networks in which each node's output is its operation's exact result plus
+such a term. A bound that holds for all of those holds for the run. docs/soundness.md derives the formulas.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from certify.graph.graph import Graph
+from certify.graph.ops import Op
 from certify.graph.values import Interval
 
-FLOAT32_ERROR = 16 * 2.0**-24  # sixteen times the unit roundoff
-FLOAT64_ERROR = 16 * 2.0**-53
+Arithmetic = Literal["float32", "real"]
+
+# A rounded sum's error is at least 2⁻²⁴ of its size, so below this no step of a run comes near float32's 2¹²⁸.
+_LARGEST_ERROR = 2.0**78
 
 
-def error_scale(graph: Graph, bounds: list[Interval]) -> Tensor:
-    """The outputs' error per unit of relative error in each sum, anywhere within the bounds.
+def own_error(graph: Graph) -> float:
+    """What our float64 can lose of any term. None is rounded more than a few times for each neuron of the graph."""
+    return (8 * graph.neurons + 64) * 2.0**-53
 
-    A sum may be off in proportion to the size of its terms, however much they cancel. Errors of different neurons
-    add in quadrature on their way through the weights. This is an estimate: the worst case grows exponentially with
-    depth, and would prove nothing about ordinary networks.
+
+@dataclass
+class Rounding:
+    """For a batch of allowed sets, `errors[i]` bounds the free term of each neuron of node i.
+
+    It has two parts: what a float32 run can lose there, if that is the `arithmetic`, and `own` times the size of the
+    neuron's terms. The second pays for the float64 operations by which a bound is carried across that neuron.
     """
-    variances = [bounds[0].magnitude.square()]
-    for _, node in graph.steps():
-        variances.append(node.op.variance([bounds[i] for i in node.inputs], [variances[i] for i in node.inputs]))
-    # A unit that is off, or has no weight, hides an overflow from the estimate, but not from float32.
-    safe = torch.stack([variance.flatten(1).amax(1) for variance in variances]).amax(0) < 1e76
-    return torch.where(safe[:, None], variances[-1].sqrt(), torch.inf)
+
+    arithmetic: Arithmetic
+    own: float
+    errors: list[Tensor]
+
+    @classmethod
+    def of(cls, graph: Graph, box: Interval, arithmetic: Arithmetic) -> Rounding:
+        """With only the input's errors known. Call `interval` for each node in turn."""
+        own = own_error(graph)
+        unknown = box.lower.new_full((len(box.lower), 1), torch.inf)
+        return cls(arithmetic, own, [own * box.magnitude, *[unknown] * (len(graph.nodes) - 1)])
+
+    def interval(self, node: int, op: Op, x: list[Interval]) -> Interval:
+        """Bounds on a node's values, errors included, from those on its inputs. The node's `errors` are renewed."""
+        y, size = op.interval(*x), op.size(*x)
+        error = self.own * size
+        if op.roundoffs and self.arithmetic == "float32":
+            error += op.float32_error(size, y, *x)
+        self.errors[node] = error
+        return Interval(y.lower - error, y.upper + error) if op.roundoffs else y
+
+    def overflows(self) -> Tensor:
+        """The samples in which a value may be too large for the bounds to hold, or is not a number."""
+        largest = torch.stack([error.flatten(1).amax(1) for error in self.errors]).amax(0)
+        return ~(largest < _LARGEST_ERROR)
+
+    def take(self, samples: Tensor) -> Rounding:
+        return replace(self, errors=[error[samples] for error in self.errors])
+
+
+def rounded_bounds(graph: Graph, box: Interval, arithmetic: Arithmetic) -> tuple[list[Interval], Rounding]:
+    """Interval bounds on every node that hold in `arithmetic`, and the errors that they allow for."""
+    bounds, rounding = [box], Rounding.of(graph, box, arithmetic)
+    for i, (op, inputs) in graph.steps():
+        bounds.append(rounding.interval(i, op, [bounds[j] for j in inputs]))
+    return bounds, rounding

@@ -95,7 +95,7 @@ class Branching:
         sizes = [sum(domains.bytes for domains in tree.stack) for tree in self.trees]
         if sum(sizes) > MEMORY:
             self.trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
-        ended, unsettled = [], problem.open.any(1).tolist()
+        ended, unsettled = [], (problem.open.any(1) & ~problem.blurred).tolist()
         for tree in self.trees:
             if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
                 tree.failure = "timeout"
@@ -132,8 +132,7 @@ class Branching:
     def _hand_over(self, tree: Tree) -> Handover:
         problem = self.problem_of(tree)
         pending = torch.stack([torch.full_like(tree.floor, inf), *(d.lower.amin(0) for d in tree.stack + tree.stuck)])
-        pending = pending.amin(0)
-        problem.conclude(torch.minimum(tree.floor, pending), whole=pending == inf)
+        problem.lower = torch.maximum(problem.lower, torch.minimum(tree.floor, pending.amin(0)))
         parts = None
         if isinstance(self._splitter, ReluSplitter) and tree.stuck and not tree.stack:
             leaves = Domains.join(tree.stuck)

@@ -1,7 +1,7 @@
 """The cascade: stages from the cheapest to the dearest, each on what the earlier ones left open."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from time import monotonic
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from certify.bounds.ball import Ball
 from certify.bounds.crown import chunk_elements
+from certify.bounds.rounding import Arithmetic
 from certify.exact.branching import Branching, can_branch
-from certify.exact.findings import Finding, findings_of
+from certify.exact.findings import Ending, Finding, after_second_look
+from certify.exact.milp import Engine
 from certify.exact.pool import Pool
 from certify.exact.problem import Problem, Specification
 from certify.exact.solvers import Solvers
@@ -67,38 +69,58 @@ class Cascade:
     attack: bool
     deadline: float = inf
     search: Search = "auto"
+    arithmetic: Arithmetic = "float32"
+    trust_solver: bool = False
 
     def batch_size(self, device: torch.device) -> int:
         """How many queries to pose at once."""
         return max(1, min(1024, 8 * chunk_elements(device) // self.stages.graph.neurons))
 
     def run(self, batches: Iterable[Queries], minimise: bool = False) -> Iterator[Finding]:
-        """Findings as they come. Solvers work on one batch's leftovers while the next is being bounded."""
-        solvers = Solvers(self.stages, self.pool, self.method, self.solver, self.deadline)
+        """Findings as they come. A sample that float32's rounding may have kept open gets a second look at the end."""
+        again: list[tuple[Finding, Queries]] = []
+        for ending in self._endings(batches, minimise):
+            doubtful = ending.doubtful()
+            for row, finding in ending.findings().items():
+                if doubtful[row]:
+                    again.append((finding, _asked_again(ending.problem, row)))
+                else:
+                    yield finding
+        if again:
+            first = {finding.key: finding for finding, _ in again}
+            for finding in replace(self, arithmetic="real").run((queries for _, queries in again), minimise):
+                yield after_second_look(first[finding.key], finding)
+
+    def _endings(self, batches: Iterable[Queries], minimise: bool) -> Iterator[Ending]:
+        """Solvers work on one batch's leftovers while the next is being bounded."""
+        engine = Engine(self.solver, relax=self.method == "lp", trust_solver=self.trust_solver)
+        solvers = Solvers(self.stages, self.pool, self.method, engine, self.deadline)
         self.stages.attacks = self.attack
         try:
             for queries in batches:
                 with solvers.sharing_cores():
-                    findings, rest = self._bound(queries, minimise)
-                yield from findings
+                    endings, rest = self._bound(queries, minimise)
+                yield from endings
                 if self.method in ("ibp", "crown"):
                     last = "ibp" if self.method == "ibp" else "alpha_crown"
-                    yield from findings_of(rest, last, self._timeout(rest), ~rest.falsified)
-                    yield from findings_of(rest, "attack", None, rest.falsified)
-                elif len(rest):
-                    yield from self._search(rest, solvers)
+                    yield Ending(rest, last, self._timeout(rest), ~rest.falsified)
+                    yield Ending(rest, "attack", None, rest.falsified)
+                else:
+                    if (hopeless := rest.blurred | rest.overflows).any():
+                        yield Ending(rest, "attack", None, hopeless)
+                        rest = rest.take(~hopeless)
+                    if len(rest):
+                        yield from self._search(rest, solvers)
                 yield from solvers.collect(keep=len(queries.keys) + 64)
             yield from solvers.collect(keep=0)
         finally:
             solvers.cancel()
 
-    def _bound(self, queries: Queries, minimise: bool) -> tuple[list[Finding], Problem]:
-        """The findings of the batched stages, and what they leave open."""
+    def _bound(self, queries: Queries, minimise: bool) -> tuple[list[Ending], Problem]:
+        """The samples that the batched stages settle, and what they leave open."""
         started = monotonic()
-        problem = self.stages.pose(*queries, minimise)
-        if self.method == "smt":
-            problem.scale, problem.tolerance = self.stages.errors(problem.bounds, problem.specification)
-        findings: list[Finding] = []
+        problem = self.stages.pose(*queries, minimise, self.arithmetic)
+        endings: list[Ending] = []
         stages = [s for s in STAGES if self.method in s.methods and (self.attack or s.name != "attack")]
         if self.method == "exact" and self.search != "milp" and carries_forward(self.stages, problem):
             stages = [stage for stage in stages if not stage.dear]
@@ -110,17 +132,21 @@ class Cascade:
             problem.seconds += (monotonic() - started) / len(problem)
             started = monotonic()
             if settled.any():
-                findings += findings_of(problem, stage.name if stage else "clean", None, settled)
+                endings.append(Ending(problem, stage.name if stage else "clean", None, settled))
                 problem = problem.take(~settled)
             if not len(problem):
                 break
-        return findings, problem
+        if len(problem) and monotonic() < self.deadline:
+            self.stages.measure_charge(problem)
+            if self.arithmetic == "float32" and self.method not in ("ibp", "crown"):
+                self.stages.measure_drift(problem)
+        return endings, problem
 
     def _timeout(self, problem: Problem) -> str | None:
         late = monotonic() > self.deadline or bool(problem.seconds.sum() > problem.limit.sum() / 2)
         return "timeout" if late else None
 
-    def _search(self, problem: Problem, solvers: Solvers) -> Iterator[Finding]:
+    def _search(self, problem: Problem, solvers: Solvers) -> Iterator[Ending]:
         """Share the samples between branching, which runs here, and the solvers, whose jobs may outlast it."""
         size, auto = self.stages.unstable(problem.bounds, dense_weight=3), self.search == "auto"
         branch = torch.full_like(problem.falsified, self.method == "exact" and self.search != "milp")
@@ -144,11 +170,24 @@ class Cascade:
             for key, rest, parts, failure in handovers:
                 if rival := solvers.rivals.pop(key, None):
                     rival.cancel()
-                if rest.open.any() and failure != "timeout":
+                if rest.open.any() and not rest.blurred and failure != "timeout":
                     solvers.jobs.append(solvers.start(rest, parts))
                 else:
-                    yield from findings_of(rest, "branching", failure)
-            for finding in solvers.winners():
-                branching.drop(finding.key)
-                yield finding
+                    yield Ending(rest, "branching", failure)
+            for ending in solvers.winners():
+                branching.drop(int(ending.problem.keys))
+                yield ending
             yield from solvers.collect(keep=len(solvers.jobs))
+
+
+def _asked_again(problem: Problem, row: int) -> Queries:
+    """One sample's query, from the best point so far, with the time that it has left."""
+    sample = problem.keys.new_tensor([row])
+    return Queries(
+        problem.keys[sample],
+        problem.point[sample],
+        problem.box.take(sample),
+        problem.specification.take(sample),
+        (problem.limit - problem.seconds)[sample],
+        problem.ball and problem.ball.take(sample),
+    )

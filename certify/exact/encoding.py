@@ -1,26 +1,49 @@
-"""The compact encoding of one sample: variables for inputs and unstable ReLUs, and all else substituted away."""
+"""The compact encoding of one sample: variables for inputs and unstable ReLUs, and all else substituted away.
+
+Each node is first written in terms of its own inputs. The rows that a program needs are then substituted backward, as
+in CROWN, and like there each neuron's rounding error is charged by its coefficient.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from scipy import sparse
 
+from certify.bounds import TINY
+from certify.exact.problem import Problem
 from certify.exact.program import TooLargeError
 from certify.graph.graph import Graph, Node
 from certify.graph.ops import Affine, Conv, Dense, Piecewise
 from certify.graph.values import Interval
 
-# One row a neuron, over the columns (1, inputs…, ReLU outputs…). Every variable is scaled to span [0, 1].
+# One row a neuron, over the columns (1, inputs…, ReLU outputs…) and then those of the nodes' neurons, node by node.
+# Every variable is scaled to span [0, 1].
 Expressions: TypeAlias = Any
 
 MAX_ENTRIES = 50_000_000
+_OUTWARD = 1 + 2.0**-50  # for a difference that float64 may have rounded toward zero
 
 
 def _one_each(rows: np.ndarray, columns: Any, values: np.ndarray, shape: tuple[int, int]) -> Expressions:
     return sparse.csr_array((values, (rows, np.broadcast_to(columns, rows.shape))), shape=shape)
+
+
+def _placed(matrix: Expressions, first_column: int, columns: int) -> Expressions:
+    return sparse.csr_array((matrix.data, matrix.indices + first_column, matrix.indptr), (matrix.shape[0], columns))
+
+
+class Unstable(NamedTuple):
+    """ReLUs with variables of their own. Each one's input is within its `errors` of its row of `preactivations`."""
+
+    preactivations: Expressions
+    errors: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    names: np.ndarray  # of each ReLU: its node, and its flat position there
 
 
 class Relus:
@@ -31,6 +54,7 @@ class Relus:
         self.layers: list[tuple[Expressions, np.ndarray, np.ndarray, np.ndarray]] = []
 
     def __call__(self, p: Expressions, lower: np.ndarray, upper: np.ndarray) -> Expressions:
+        lower, upper = lower * _OUTWARD, upper * _OUTWARD
         (unstable,) = np.nonzero((lower < 0) & (upper > 0))
         columns = self.next_column + np.arange(len(unstable))
         self.next_column += len(unstable)
@@ -41,21 +65,49 @@ class Relus:
         return through + _one_each(unstable, columns, upper[unstable], p.shape)
 
 
+class _Definition(NamedTuple):
+    """A node's neurons, which have the columns from `first`, are within their `errors` of these `rows`."""
+
+    first: int
+    rows: Expressions
+    errors: np.ndarray
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """A network within one box, as its unstable ReLUs' `preactivations`, their bounds, and its `outputs`."""
+    """A network within one allowed set."""
 
-    free: np.ndarray  # the flat inputs that are not fixed by the box
-    preactivations: Expressions
-    lower: np.ndarray
-    upper: np.ndarray
-    names: np.ndarray  # of each ReLU: its node, and its flat position there
-    outputs: Expressions
+    widths: np.ndarray  # how far each input variable moves its input
+    definitions: list[_Definition]
+    relus: Relus
 
-    def objective(self, rows: np.ndarray, constants: np.ndarray) -> Expressions:
-        objective = rows @ self.outputs
-        objective[:, 0] += constants
-        return sparse.csr_array(objective)
+    def input_at(self, variables: np.ndarray) -> np.ndarray:
+        """The flat input that these values of the input variables stand for."""
+        return self.definitions[0].rows[:, : 1 + len(variables)] @ np.append(1.0, variables)
+
+    def margin(self, rows: np.ndarray, constants: np.ndarray) -> tuple[Expressions, Unstable]:
+        """Expressions that are nowhere above `rows @ outputs + constants`, and the ReLUs that they depend on."""
+        last = self.definitions[-1]
+        terms, errors = self._substituted(_placed(sparse.csr_array(rows), last.first, last.rows.shape[1]))
+        terms = terms.toarray()
+        terms[:, 0] = np.nextafter(np.nextafter(terms[:, 0] + constants, -np.inf) - errors, -np.inf)
+        return _pruned(sparse.csr_array(terms), self._unstable, 1 + len(self.widths))
+
+    @cached_property
+    def _unstable(self) -> Unstable:
+        none = (self.definitions[0].rows[:0], np.zeros(0), np.zeros(0), np.zeros((0, 2), dtype=int))
+        rows, *facts = zip(none, *self.relus.layers, strict=True)
+        return Unstable(*self._substituted(sparse.vstack(rows, format="csr")), *map(np.concatenate, facts))
+
+    def _substituted(self, rows: Expressions) -> tuple[Expressions, np.ndarray]:
+        """The same over the variables alone, and how far rounding can take each row from its true value."""
+        errors = np.full(rows.shape[0], TINY)
+        for first, definition, error in reversed(self.definitions):
+            coefficients, rows = rows[:, first:], rows[:, :first]
+            _check_product(coefficients, definition)
+            errors += abs(coefficients) @ error
+            rows = rows + coefficients @ _placed(definition, 0, first)
+        return rows[:, : self.relus.next_column], errors
 
 
 class Encoder:
@@ -63,66 +115,73 @@ class Encoder:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph.to("cpu")
-        self._matrices: dict[Affine, Any] = {}
+        sizes = [prod(node.shape) for node in graph.nodes]
+        variables = 1 + 2 * sizes[0] + sum(map(_most_relus, graph.nodes))
+        *self._firsts, self._columns = np.cumsum([variables, *sizes]).tolist()
+        self._linear: dict[int, Expressions] = {}
 
-    def _matrix(self, op: Affine) -> Any:
-        if op not in self._matrices:
-            if isinstance(op, Dense | Conv) and prod(op.shape) * op.weight[0].numel() > MAX_ENTRIES:
-                raise TooLargeError("the network is too large for the solver")
-            rows, columns, values = (part.flatten().numpy() for part in torch.broadcast_tensors(*op.entries()))
-            matrix = sparse.csr_array((values, (rows, columns)), shape=(prod(op.shape), prod(op.in_shape)))
-            matrix.eliminate_zeros()
-            self._matrices[op] = matrix
-        return self._matrices[op]
-
-    def __call__(self, bounds: list[Interval]) -> Encoding:
-        """`bounds` are one sample's, on the CPU."""
-        lower, upper = (bound.flatten().numpy() for bound in bounds[0])
-        (free,) = np.nonzero(upper > lower)
-        room = sum(self._room(node) for node in self.graph.nodes)
-        shape = (len(lower), 1 + len(free) + room)
-        values = [
-            _one_each(np.arange(len(lower)), 0, lower, shape)
-            + _one_each(free, 1 + np.arange(len(free)), (upper - lower)[free], shape)
-        ]
-        relus = Relus(1 + len(free))
-        for node, (op, inputs) in self.graph.steps():
-            x, relus.node = values[inputs[0]], node
+    def __call__(self, problem: Problem) -> Encoding:
+        """For a problem of one sample."""
+        bounds = [Interval(interval.lower.cpu(), interval.upper.cpu()) for interval in problem.bounds]
+        inputs, widths = self._inputs(bounds[0], problem.ball.centre.cpu() if problem.ball else bounds[0].lower)
+        relus, rows = Relus(1 + len(widths)), [inputs]
+        for node, (op, sources) in self.graph.steps():
+            relus.node = node
             if isinstance(op, Piecewise):
-                values.append(op.encode(x, bounds[inputs[0]], relus))
-            elif isinstance(op, Affine):
-                values.append(self._affine(op, x, relus.next_column))
-            else:  # a sum, or a reshape of one input
-                values.append(sum((values[i] for i in inputs[1:]), x))
-        empty = (values[0][:0], lower[:0], upper[:0], np.zeros((0, 2), dtype=int))
-        rows, *facts = zip(empty, *relus.layers, strict=True)
-        used = slice(relus.next_column)
-        preactivations = sparse.vstack(rows, format="csr")[:, used]
-        lowers, uppers, names = map(np.concatenate, facts)
-        return _pruned(Encoding(free, preactivations, lowers, uppers, names, values[-1][:, used]))
+                rows.append(op.encode(self._neurons(sources[0]), bounds[sources[0]], relus))
+            else:
+                rows.append(self._linear_rows(node))
+        errors = [error.flatten().cpu().numpy() for error in problem.rounding.errors]
+        return Encoding(widths, [_Definition(*each) for each in zip(self._firsts, rows, errors, strict=True)], relus)
 
-    @staticmethod
-    def _room(node: Node) -> int:
-        return prod(node.shape) * prod(getattr(node.op, "kernel", ())) if isinstance(node.op, Piecewise) else 0
+    def _inputs(self, box: Interval, origin: torch.Tensor) -> tuple[Expressions, np.ndarray]:
+        """Each input as its `origin` plus a step up and a step down, where the box has room for them."""
+        steps = torch.cat([(box.upper - origin).flatten(), (box.lower - origin).flatten()]).numpy() * _OUTWARD
+        (free,), shape = np.nonzero(steps), (origin.numel(), self._columns)
+        constants = _one_each(np.arange(shape[0]), 0, origin.flatten().numpy(), shape)
+        return constants + _one_each(free % shape[0], 1 + np.arange(len(free)), steps[free], shape), abs(steps[free])
 
-    def _affine(self, op: Affine, x: Expressions, columns: int) -> Expressions:
-        matrix = self._matrix(op)
-        if min(matrix.nnz * int(np.diff(x.indptr).max()), matrix.shape[0] * columns) > MAX_ENTRIES:
-            raise TooLargeError("the network is too large for the solver")
-        if op.bias is None:
-            return matrix @ x
-        bias = op.bias.expand(op.shape).flatten().numpy()
-        return matrix @ x + _one_each(np.arange(len(bias)), 0, bias, (len(bias), x.shape[1]))
+    def _neurons(self, node: int) -> Expressions:
+        identity = sparse.eye_array(prod(self.graph.nodes[node].shape), format="csr")
+        return _placed(identity, self._firsts[node], self._columns)
+
+    def _linear_rows(self, node: int) -> Expressions:
+        if node not in self._linear:
+            op, sources = self.graph.nodes[node]
+            # If it is not affine, it is a sum or a reshape.
+            x = sum((self._neurons(source) for source in sources[1:]), self._neurons(sources[0]))
+            self._linear[node] = _affine(op, x) if isinstance(op, Affine) else x
+        return self._linear[node]
 
 
-def _pruned(encoding: Encoding) -> Encoding:
-    """Without the ReLUs that no output depends on."""
-    first, rows = 1 + len(encoding.free), encoding.preactivations
+def _check_product(left: Expressions, right: Expressions) -> None:
+    products = np.diff(right.indptr)[left.indices].sum()
+    if products > MAX_ENTRIES and left.shape[0] * np.count_nonzero(np.bincount(right.indices)) > MAX_ENTRIES:
+        raise TooLargeError("the network is too large for the solver")
+
+
+def _most_relus(node: Node) -> int:
+    return prod(node.shape) * prod(getattr(node.op, "kernel", ())) if isinstance(node.op, Piecewise) else 0
+
+
+def _affine(op: Affine, x: Expressions) -> Expressions:
+    if isinstance(op, Dense | Conv) and prod(op.shape) * op.weight[0].numel() > MAX_ENTRIES:
+        raise TooLargeError("the network is too large for the solver")
+    rows, columns, values = (part.flatten().numpy() for part in torch.broadcast_tensors(*op.entries()))
+    product = sparse.csr_array((values, (rows, columns)), shape=(prod(op.shape), prod(op.in_shape))) @ x
+    if op.bias is None:
+        return product
+    bias = op.bias.expand(op.shape).flatten().numpy()
+    return product + _one_each(np.arange(len(bias)), 0, bias, product.shape)
+
+
+def _pruned(objective: Expressions, relus: Unstable, first: int) -> tuple[Expressions, Unstable]:
+    """Without the ReLUs, whose columns begin at `first`, on which the objective does not depend."""
+    rows = relus.preactivations
     needed = np.zeros(rows.shape[1], dtype=bool)
-    needed[:first] = needed[encoding.outputs.indices] = True
+    needed[:first] = needed[objective.indices] = True
     for j in reversed(range(rows.shape[0])):
         if needed[first + j]:
             needed[rows.indices[rows.indptr[j] : rows.indptr[j + 1]]] = True
     kept, columns = np.flatnonzero(needed[first:]), np.flatnonzero(needed)
-    lower, upper, names = encoding.lower[kept], encoding.upper[kept], encoding.names[kept]
-    return Encoding(encoding.free, rows[kept][:, columns], lower, upper, names, encoding.outputs[:, columns])
+    return objective[:, columns], Unstable(rows[kept][:, columns], *(facts[kept] for facts in relus[1:]))

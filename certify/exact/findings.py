@@ -1,13 +1,15 @@
 """What the cascade reports about a query."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from certify.bounds.rounding import FLOAT64_ERROR
+from certify.bounds.rounding import Arithmetic
 from certify.exact.problem import Problem
+from certify.records import ONLY_REAL
 
 
 @dataclass(frozen=True)
@@ -24,29 +26,68 @@ class Finding:
     seconds: float
     point: Tensor | None
     outputs: Tensor | None
+    arithmetic: Arithmetic
+    trusted: bool
 
 
-def findings_of(problem: Problem, stage: str, failure: str | None, which: Tensor | None = None) -> list[Finding]:
-    lower, upper = (problem.lower - FLOAT64_ERROR * problem.scale).amin(1), problem.upper.amin(1)
-    columns = (problem.keys, problem.certified, problem.falsified, lower, upper, problem.unstable, problem.seconds)
-    rows = list(zip(*(column.tolist() for column in columns), strict=True))
-    blurred, findings = (problem.tolerance > problem.upper).any(1).tolist(), []
-    for i in range(len(problem)) if which is None else which.nonzero().flatten().tolist():
-        key, certified, falsified, low, high, unstable, seconds = rows[i]
-        loose = "rounding could exceed the margin" if blurred[i] else "the bounds are too loose"
-        reason = "rounding could exceed the margin" if low > 0 else failure or loose
-        findings.append(
-            Finding(
+class Ending(NamedTuple):
+    """The work on `which` of a problem's samples, by default all, has ended at `stage`."""
+
+    problem: Problem
+    stage: str
+    failure: str | None
+    which: Tensor | None = None
+
+    def doubtful(self) -> list[bool]:
+        """The samples that might have been settled, were it not for float32's rounding."""
+        problem = self.problem
+        if problem.rounding.arithmetic == "real" or self.failure == "timeout":
+            return [False] * len(problem)
+        unsettled = ~problem.certified & ~problem.falsified
+        return (unsettled & (problem.blurred | problem.overflows | _nearly_proved(problem))).tolist()
+
+    def findings(self) -> dict[int, Finding]:
+        """By the samples' rows in the problem."""
+        problem, findings = self.problem, {}
+        lower, upper = torch.where(problem.overflows, torch.nan, problem.lower.amin(1)), problem.upper.amin(1)
+        verdicts = problem.certified, problem.falsified, problem.overflows, _nearly_proved(problem), problem.trusted
+        columns = (problem.keys, *verdicts, lower, upper, problem.unstable, problem.seconds)
+        rows = list(zip(*(column.tolist() for column in columns), strict=True))
+        for i in range(len(problem)) if self.which is None else self.which.nonzero().flatten().tolist():
+            key, certified, falsified, overflows, nearly, trusted, low, high, unstable, seconds = rows[i]
+            findings[i] = Finding(
                 key=key,
                 verdict="falsified" if falsified else "certified" if certified else "unknown",
                 lower=low if isfinite(low) else None,
                 upper=high if isfinite(high) else None,
-                decided_by=stage if certified or falsified else None,
-                reason=None if certified or falsified else reason,
+                decided_by=self.stage if certified or falsified else None,
+                reason=None if certified or falsified else self.failure or _reason(overflows, nearly),
                 unstable=unstable,
                 seconds=seconds,
                 point=problem.point[i].to("cpu", copy=True) if falsified else None,
                 outputs=problem.outputs[i].to("cpu", copy=True) if falsified else None,
+                arithmetic=problem.rounding.arithmetic,
+                trusted=trusted,
             )
+        return findings
+
+
+def _nearly_proved(problem: Problem) -> Tensor:
+    """Whether a bound misses by about what rounding took from it, which is more for intervals than was measured."""
+    return problem.lower.amin(1) >= -4 * problem.charge
+
+
+def _reason(overflows: bool, nearly_proved: bool) -> str:
+    if overflows:
+        return "the bounds are so loose or large that rounding could overflow"
+    return "rounding could exceed the margin" if nearly_proved else "the bounds are too loose"
+
+
+def after_second_look(first: Finding, real: Finding) -> Finding:
+    """What holds in float32, given the `first` finding there and another in real arithmetic."""
+    known = replace(first, seconds=first.seconds + real.seconds, upper=real.upper)
+    if real.verdict == "falsified":  # the model itself gave the counterexample
+        return replace(
+            real, lower=known.lower, seconds=known.seconds, arithmetic=known.arithmetic, trusted=known.trusted
         )
-    return findings
+    return replace(known, reason=ONLY_REAL if real.verdict == "certified" else real.reason)

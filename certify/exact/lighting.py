@@ -12,15 +12,14 @@ from torch import Tensor
 
 from certify.errors import InputError
 from certify.exact.cascade import Cascade, Queries
+from certify.exact.findings import Finding
 from certify.exact.problem import Specification
-from certify.exact.searches import Inquiry
 from certify.exact.stages import Stages
 from certify.graph.builder import Builder, Value
 from certify.graph.graph import Graph, Node
 from certify.graph.lowering import GraphModule, replay
 from certify.graph.ops import Dense, ReLU
 from certify.graph.values import Interval
-from certify.records import Record
 
 
 class _Relit(GraphModule):
@@ -56,19 +55,17 @@ class Lighting(NamedTuple):
     def of(cls, brightness: Sequence[float] | None, contrast: Sequence[float] | None) -> Lighting:
         return cls(_range("brightness", brightness, 0.0, "-0.1 0.1"), _range("contrast", contrast, 1.0, "0.8 1.2"))
 
-    def certify(
-        self, cascade: Cascade, image: Tensor, specification: Specification, inquiry: Inquiry, minimise: bool
-    ) -> Record:
+    def ask(
+        self, cascade: Cascade, image: Tensor, specification: Specification, seconds: float, minimise: bool
+    ) -> Finding:
+        """The finding for one image. Its counterexample is a relit image."""
         relit = _Relit(cascade.stages, image)
         box = Interval(*specification.rows.new_tensor(self).T[:, None])
         unchanged = box.lower.new_tensor([[0.0, 1.0]])
         cascade = replace(cascade, stages=Stages(relit, unchanged, strict=True, seed=cascade.stages.seed))
-        key, limit = torch.zeros(1, dtype=torch.long, device=image.device), box.lower.new_tensor([inquiry.timeout])
+        key, limit = torch.zeros(1, dtype=torch.long, device=image.device), box.lower.new_tensor([seconds])
         (finding,) = cascade.run([Queries(key, unchanged, box, specification, limit)], minimise)
-        if finding.point is not None:
-            finding = replace(finding, point=relit.lit(finding.point).cpu())
-        inquiry.note(finding, 0.0, image.cpu())
-        return replace(inquiry.record(), radius=None, radius_upper=None)
+        return finding if finding.point is None else replace(finding, point=relit.lit(finding.point).cpu())
 
 
 def _range(name: str, ends: Any, neutral: float, example: str) -> tuple[float, float]:

@@ -12,19 +12,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from certify.bounds import TINY
 from certify.exact.pool import Pool
-from certify.exact.problem import Problem
+from certify.exact.problem import GAP, Problem
 from certify.exact.program import L1Ball, Program, Rows, Solution, TooLargeError
 from certify.exact.stages import Stages
-from certify.graph.values import Interval
 
 if TYPE_CHECKING:
     from certify.exact.encoding import Encoder, Encoding, Expressions
 
 MAX_BINARIES = 5_000
-# What a solver's bound is discounted by: its tolerances act on rows of size 1, and CBC's cutoff moves in steps of 1e-5.
-SOLVER_RELATIVE, SOLVER_ABSOLUTE = 1e-6, 1.1e-5
-MAX_SCALE = 1e7  # past this, those tolerances are larger than any margin of interest
+_CLEARLY = 1e-6  # of the objective's terms: a margin this far under zero stays negative in float32, as a rule
+GRACE = 0.25  # seconds in which a worker may notice its deadline by itself, and answer with what it has
 
 
 class Part(NamedTuple):
@@ -46,8 +45,6 @@ class Job:
         self.problem, self._pool, self._deadline = problem, pool, deadline
         self._lock, self._cancelled = threading.Lock(), False
         self._started, self._ended = inf, -inf
-        self._box = [bound.flatten().cpu().numpy() for bound in problem.box]
-        self._slack = torch.zeros_like(problem.scale[0])
         upper = problem.upper[0].tolist()
         self._parts = sorted(parts, key=lambda part: upper[part.target])
         self.futures: list[Future[Solution]] = []
@@ -63,8 +60,8 @@ class Job:
     def cancel(self) -> None:
         self._cancelled = True
 
-    def _stopped(self) -> bool:
-        return self._cancelled or monotonic() > self._deadline
+    def _overdue(self) -> bool:
+        return self._cancelled or monotonic() > self._deadline + GRACE
 
     def _attempt(self, part: Part) -> Solution:
         try:
@@ -73,10 +70,8 @@ class Job:
                     self._started = monotonic()
                     left = float(self.problem.limit - self.problem.seconds)
                     self._deadline = min(self._deadline, self._started + left)
-            if self._stopped():
+            if self._cancelled or monotonic() > self._deadline:
                 return Solution(failure="timeout")
-            if not self.problem.scale[0, part.target] < MAX_SCALE:
-                return Solution(failure="the bounds are so large that rounding could exceed the margin")
             return self._solve(part)
         except TooLargeError as error:
             return Solution(failure=str(error))
@@ -94,11 +89,14 @@ class Job:
         least: dict[int, float] = {}
         for part, future in zip(self._parts, self.futures, strict=True):
             solution = future.result()
-            bound = -inf if np.isnan(solution.bound) else solution.bound - float(self._slack[part.target])
+            bound = -inf if np.isnan(solution.bound) else solution.bound
             least[part.target] = min(least.get(part.target, inf), part.floor, bound)
             if solution.point is not None:
                 point = torch.from_numpy(solution.point).to(problem.point).view_as(problem.point)
                 stages.offer(problem, torch.zeros_like(problem.keys), point)
+            if solution.value <= 0:  # if the model does not fail there, rounding errors are what made the program fail
+                problem.drift.fill_(inf)
+            problem.trusted |= solution.trusted
             failure = failure or solution.failure
         for target, bound in least.items():
             problem.prove(0, target, problem.lower.new_tensor(bound))
@@ -106,57 +104,55 @@ class Job:
         return failure
 
 
+class Engine(NamedTuple):
+    """How programs are solved."""
+
+    solver: str
+    relax: bool
+    trust_solver: bool
+
+
 class MilpJob(Job):
     def __init__(
-        self,
-        problem: Problem,
-        parts: list[Part],
-        pool: Pool,
-        deadline: float,
-        encoder: Encoder,
-        solver: str,
-        relax: bool,
+        self, problem: Problem, parts: list[Part], pool: Pool, deadline: float, encoder: Encoder, engine: Engine
     ) -> None:
         super().__init__(problem, parts, pool, deadline)
-        self._encoder, self._solver, self._relax = encoder, solver, relax
+        self._encoder, self._engine = encoder, engine
         self._encoding: Encoding | None = None
-        self._slack = SOLVER_RELATIVE * problem.scale[0] + SOLVER_ABSOLUTE
-        self._least = inf
+        self._least = inf  # the least value that any part has met
 
     def _solve(self, part: Part) -> Solution:
-        problem, target, (lower, upper) = self.problem, part.target, self._box
         with self._lock:
-            bounds = [Interval(interval.lower.cpu(), interval.upper.cpu()) for interval in problem.bounds]
-            encoding = self._encoding = self._encoding or self._encoder(bounds)
-        if len(encoding.lower) > MAX_BINARIES:
-            raise TooLargeError(f"{len(encoding.lower)} unstable ReLUs are too many for the solver")
-        slack, tolerance, goal = (float(v[target]) for v in (self._slack, problem.tolerance[0], problem.goal[0]))
+            self._encoding = self._encoding or self._encoder(self.problem)
+        program = self._program(self._encoding, part)
+        solution = self._pool.solve(program, self._overdue)
+        self._least = min(self._least, solution.value)
+        if solution.value < program.enough and not self._engine.relax:
+            self.cancel()
+        return solution if solution.point is None else replace(solution, point=self._encoding.input_at(solution.point))
+
+    def _program(self, encoding: Encoding, part: Part) -> Program:
+        problem, sides = self.problem, part.sides or {}
+        rows, constants = (terms[0, part.target].cpu().numpy() for terms in problem.specification)
+        objective, relus = encoding.margin(rows, constants)
+        if len(relus.lower) > MAX_BINARIES:
+            raise TooLargeError(f"{len(relus.lower)} unstable ReLUs are too many for the solver")
+        reach = float(abs(objective).sum())
+        cutoff = float(problem.goal[0, part.target])
         if problem.minimise:
-            goal = min(goal, max(self._least, tolerance))
-        free, width, sides, ball = encoding.free, (upper - lower)[encoding.free], part.sides or {}, None
-        if problem.ball:
-            centre = (problem.ball.centre.flatten().cpu().numpy() - lower)[free] / width
-            ball = L1Ball(centre, width, float(problem.ball.radius))
-        program = Program(
-            inputs=len(free),
-            preactivations=_rows(encoding.preactivations),
-            lower=encoding.lower,
-            upper=encoding.upper,
-            side=np.array([sides[node][i] if node in sides else 0 for node, i in encoding.names], dtype=int),
-            ball=ball,
-            objective=_rows(encoding.objective(*(terms[0, target].cpu().numpy() for terms in problem.specification))),
-            cutoff=goal + 1.1 * slack,
-            enough=-inf if problem.minimise else -tolerance - slack,
-            relax=self._relax,
-            solver=self._solver,
+            cutoff = min(cutoff, max(self._least, TINY))
+        return Program(
+            inputs=len(encoding.widths),
+            preactivations=_rows(relus.preactivations),
+            errors=relus.errors,
+            lower=relus.lower,
+            upper=relus.upper,
+            side=np.array([sides[node][i] if node in sides else 0 for node, i in relus.names], dtype=int),
+            ball=problem.ball and L1Ball(encoding.widths, float(problem.ball.radius)),
+            objective=_rows(objective),
+            cutoff=cutoff,
+            enough=-inf if problem.minimise else -_CLEARLY * reach,
+            gap=min(GAP / 2, _CLEARLY * reach / 100),
+            seconds=self._deadline - monotonic(),
+            **self._engine._asdict(),
         )
-        solution = self._pool.solve(program, self._stopped)
-        if not self._relax:
-            self._least = min(self._least, solution.value)
-            if solution.value < program.enough:
-                self.cancel()
-        if solution.point is None:
-            return solution
-        point = lower.copy()
-        point[free] += solution.point * width
-        return replace(solution, point=point)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from certify.bounds import TINY
 from certify.bounds.ball import Ball
+from certify.bounds.rounding import Rounding
 from certify.graph.values import Interval
 
 FEW_INPUTS = 16  # up to here, splitting the box beats splitting ReLUs
@@ -28,6 +30,10 @@ class Specification(NamedTuple):
     def take(self, samples: Tensor) -> Specification:
         return Specification(self.rows[samples], self.constants[samples])
 
+    def of_target(self, target: Tensor) -> Tensor:
+        """The rows of one target for each sample."""
+        return self.rows[torch.arange(len(target), device=target.device), target]
+
     def margins(self, outputs: Tensor) -> Tensor:
         return ((self.rows * outputs[:, None, None]).sum(-1) + self.constants).amax(-1)
 
@@ -39,10 +45,12 @@ class Problem:
     keys: Tensor  # the caller's names for the samples
     specification: Specification
     bounds: list[Interval]  # one a node, beginning with the allowed box
+    rounding: Rounding  # the errors that all bounds allow for
     ball: Ball | None  # where the allowed set is not the whole box
-    scale: Tensor  # (samples, targets): what a relative error of 1 in each sum would do to the margin
-    tolerance: Tensor  # (samples, targets): a margin up to here proves nothing
-    local_tolerance: Tensor  # (samples, targets): the least that branching has used in any part of the box
+    overflows: Tensor  # no bound counts while this holds
+    charge: Tensor  # roughly what rounding takes from a bound; 0 until it is measured
+    drift: Tensor  # and what float32 can take from the least margin that was seen
+    trusted: Tensor  # some of `lower` is a solver's word
     lower: Tensor  # (samples, targets): proved
     upper: Tensor  # (samples, targets): seen at some input
     point: Tensor  # the input with the least margin so far, or the witness
@@ -67,36 +75,31 @@ class Problem:
 
     @property
     def certified(self) -> Tensor:
-        return (self.lower > self.tolerance).all(1) & ~self.falsified
+        return (self.lower > TINY).all(1) & ~self.falsified & ~self.overflows
+
+    @property
+    def blurred(self) -> Tensor:
+        """The samples with an input at which float32's rounding may undo the margin, so that no proof can come."""
+        unsettled = ~self.falsified & ~self.certified & (self.rounding.arithmetic == "float32")
+        return unsettled & (self.drift > 0) & (self.upper.amin(1) < self.drift)
 
     @property
     def open(self) -> Tensor:
         """The targets that are still worth work."""
-        unproved = ~(self.lower > self.tolerance) & ~self.falsified[:, None]
+        unproved = (~(self.lower > TINY) | self.overflows[:, None]) & ~self.falsified[:, None]
         return unproved | (self.lower < self.upper.amin(1, keepdim=True) - GAP) if self.minimise else unproved
 
     @property
     def goal(self) -> Tensor:
-        """The lower bound that would close each target."""
-        return self.goal_at(slice(None), self.tolerance)
-
-    def goal_at(self, samples: Tensor | slice, tolerance: Tensor) -> Tensor:
+        """A lower bound above this closes its target."""
         if not self.minimise:
-            return tolerance
-        least = self.upper[samples].amin(1, keepdim=True).expand_as(tolerance) - GAP / 2
-        return torch.where(self.falsified[samples, None], least, torch.maximum(least, tolerance))
+            return torch.full_like(self.lower, TINY)
+        least = self.upper.amin(1, keepdim=True).expand_as(self.lower) - GAP / 2
+        return torch.where(self.falsified[:, None], least, least.clamp(min=TINY))
 
     def by_promise(self) -> Tensor:
         """The samples, likely quick ones first, so that a budget settles as many as it can."""
         return (self.goal - self.lower).clamp(min=0).sum(1).argsort()
-
-    def note_tolerance(self, samples: Tensor, tolerance: Tensor) -> None:
-        self.local_tolerance.scatter_reduce_(0, samples[:, None].expand_as(tolerance), tolerance, "amin")
-
-    def conclude(self, lower: Tensor, whole: Tensor) -> None:
-        """Take the bounds from branching. Where a target is `whole`, each part of the box passed its own tolerance."""
-        self.lower = torch.maximum(self.lower, lower)
-        self.tolerance = torch.where(whole, torch.minimum(self.tolerance, self.local_tolerance), self.tolerance)
 
     def prove(self, samples: Tensor | int, targets: Tensor | int, lower: Tensor) -> None:
         self.lower[samples, targets] = torch.maximum(self.lower[samples, targets], lower.nan_to_num(-inf, -inf, -inf))
@@ -107,4 +110,5 @@ class Problem:
         }
         bounds = [interval.take(samples) for interval in self.bounds]
         ball = self.ball and self.ball.take(samples)
-        return replace(self, specification=self.specification.take(samples), bounds=bounds, ball=ball, **tensors)
+        specification, rounding = self.specification.take(samples), self.rounding.take(samples)
+        return replace(self, specification=specification, bounds=bounds, rounding=rounding, ball=ball, **tensors)

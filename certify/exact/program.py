@@ -18,11 +18,17 @@ class Rows(NamedTuple):
     indices: np.ndarray
     data: np.ndarray
 
+    @property
+    def height(self) -> int:
+        return len(self.indptr) - 1
+
+    def row_of_entries(self) -> np.ndarray:
+        return np.repeat(np.arange(self.height), np.diff(self.indptr))
+
 
 class L1Ball(NamedTuple):
-    """The inputs' distances from `centre`, each times its `width`, add up to at most `radius`."""
+    """The inputs, each times its `width`, add up to at most `radius`."""
 
-    centre: np.ndarray
     width: np.ndarray
     radius: float
 
@@ -31,21 +37,25 @@ class L1Ball(NamedTuple):
 class Program:
     """Minimise the largest of the affine `objective` rows over a network of unstable ReLUs.
 
-    Every variable spans [0, 1]. ReLU j has the pre-activation `preactivations[j]`, which lies in
+    Every variable spans [0, 1]. ReLU j has a pre-activation within `errors[j]` of `preactivations[j]`, which lies in
     [lower[j], upper[j]] with lower[j] < 0 < upper[j]; its variable is its output divided by upper[j].
     """
 
     inputs: int
     preactivations: Rows
+    errors: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
     side: np.ndarray  # the sign that each pre-activation must have, or 0
     ball: L1Ball | None
     objective: Rows
-    cutoff: float  # values from here up are of no interest
+    cutoff: float  # values above this are of no interest
     enough: float  # a value below this ends the search
-    relax: bool
+    gap: float  # a minimum counts as found when it is known this well
+    seconds: float
     solver: str
+    relax: bool = False
+    trust_solver: bool = False
 
 
 Terms = list[tuple[int, float]]  # (flat input, factor)
@@ -71,9 +81,13 @@ class Formula:
 
 @dataclass(frozen=True)
 class Solution:
-    """`bound` is at most the minimum, up to the solver's tolerances. `point` holds inputs at which `value` was met."""
+    """`bound` is proved to be at most the minimum, unless it is `trusted`: then it is the solver's word.
+
+    `value` is the least that was met, at the inputs `point` or close to them. Neither is vouched for.
+    """
 
     bound: float = -inf
     value: float = inf
     point: np.ndarray | None = None
     failure: str | None = None
+    trusted: bool = False

@@ -68,5 +68,6 @@ def decide(formula: Formula) -> Solution:
         if answer != z3.sat:
             return solution if room or answer == z3.unsat else Solution(failure=f"z3: {solver.reason_unknown()}")
         model = solver.model()
-        solution = Solution(point=np.array([float(model.eval(x.value, True).as_fraction()) for x in inputs]))
+        point = np.array([float(model.eval(x.value, True).as_fraction()) for x in inputs])
+        solution = Solution(value=-room, point=point)
     return solution

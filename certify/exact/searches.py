@@ -17,7 +17,7 @@ class Inquiry:
 
     index: int
     label: int
-    prediction: int
+    prediction: int | None
     timeout: float
     norm: float
     proved: float | None = None
@@ -27,6 +27,7 @@ class Inquiry:
     last: Finding | None = None
     asked: float = inf
     seconds: float = 0.0
+    trusted: bool = False  # whether `proved` is a solver's word
 
     def next_eps(self) -> float | None:
         raise NotImplementedError
@@ -38,7 +39,7 @@ class Inquiry:
         self.first, self.last, self.asked = self.first or finding, finding, eps
         self.seconds += finding.seconds
         if finding.verdict == "certified":
-            self.proved = eps
+            self.proved, self.trusted = eps, finding.trusted
         elif finding.point is not None:
             self.witness, self.distance = finding, min(eps, float((finding.point - x).flatten().norm(self.norm)))
 
@@ -57,6 +58,8 @@ class Inquiry:
             margin_upper=margins.upper if margins else None,
             decided_by="clean" if wrong else None if verdict == "unknown" else deciding.decided_by,
             reason=deciding.reason if verdict == "unknown" and not wrong else None,
+            arithmetic=self.first.arithmetic,
+            trusted=self.trusted or bool(margins and margins.trusted),
             unstable_relus=self.first.unstable,
             seconds=self.seconds,
             counterexample=None if point is None else point.float().numpy(),
@@ -72,6 +75,7 @@ class Descent(Inquiry):
     """Tries given values of ε from the largest down, until one is certified. The verdict speaks of the largest."""
 
     values: tuple[float, ...] = ()
+    has_radius: bool = True  # false for a set that is no ball
 
     def next_eps(self) -> float | None:
         if self.first and (self.proved is not None or self.prediction != self.label):
@@ -80,9 +84,9 @@ class Descent(Inquiry):
 
     def record(self) -> Record:
         assert self.first
-        if self.witness:
-            return self._record("falsified", self.witness, self.first)
-        return self._record(self.first.verdict, self.first, self.first)
+        deciding = self.witness or self.first
+        record = self._record(deciding.verdict, deciding, self.first)
+        return record if self.has_radius else replace(record, radius=None, radius_upper=None)
 
 
 @dataclass
@@ -129,3 +133,17 @@ class Bisection(Inquiry):
         if self.proved is not None and self.proved >= self.ceiling:
             return self._record("certified", self.last, None)
         return self._record("unknown", self.doubter or replace(self.last, reason="timeout"), None)
+
+
+def with_margins(record: Record, least: Finding, all_classes: bool) -> Record:
+    """The record with the bounds from a search for the `least` margin. Its own hold too, if over `all_classes`."""
+    lowers, uppers = [least.lower], [least.upper]
+    if all_classes:
+        lowers, uppers = [*lowers, record.margin_lower], [*uppers, record.margin_upper]
+    return replace(
+        record,
+        margin_lower=max((bound for bound in lowers if bound is not None), default=None),
+        margin_upper=min((bound for bound in uppers if bound is not None), default=None),
+        trusted=record.trusted or least.trusted,
+        seconds=record.seconds + least.seconds,
+    )

@@ -1,11 +1,12 @@
 """The stage that asks z3, which computes in exact rationals, about one sample's targets."""
 
+from dataclasses import replace
 from math import inf, prod
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from certify.bounds.rounding import FLOAT64_ERROR
+from certify.bounds import TINY
 from certify.errors import UnsupportedError
 from certify.exact.milp import Job, Part
 from certify.exact.pool import Pool
@@ -45,27 +46,35 @@ def layers_of(graph: Graph) -> list[Layer]:
     return [_layer(node) for node in graph.nodes[1:]]
 
 
-class SmtJob(Job):
-    """Asks only for the margin's sign, in real arithmetic. Its one tolerance is for constants such as 1/9."""
+def _room(graph: Graph, problem: Problem) -> Tensor:
+    """How far rounding can move each term of each target. The networks are small, so errors go through |W|."""
+    drifts = problem.rounding.errors[:1]
+    for i, (op, inputs) in graph.steps():
+        lower, upper = problem.bounds[i]
+        drift = op.spread(*(drifts[j] for j in inputs))
+        drifts.append(torch.minimum(drift, upper - lower) * (1 + problem.rounding.own) + problem.rounding.errors[i])
+    return problem.specification.rows[0].abs() @ drifts[-1][0] + 4 * TINY
 
-    def __init__(self, problem: Problem, parts: list[Part], pool: Pool, deadline: float, layers: list[Layer]) -> None:
+
+class SmtJob(Job):
+    """Asks in exact rationals whether the margin can fall to the room that the problem's rounding errors need."""
+
+    def __init__(
+        self, problem: Problem, parts: list[Part], pool: Pool, deadline: float, graph: Graph, layers: list[Layer]
+    ) -> None:
         super().__init__(problem, parts, pool, deadline)
-        self._layers, self._room = layers, (4 * FLOAT64_ERROR * problem.scale[0] + 1e-300).tolist()
+        self._layers, self._room = layers, _room(graph, problem)
 
     def _solve(self, part: Part) -> Solution:
-        rows, constants = (terms[0, part.target].tolist() for terms in self.problem.specification)
-        room = self._room[part.target]
-        terms = [(constant - room, list(enumerate(row))) for row, constant in zip(rows, constants, strict=True)]
-        # x ± ε was rounded to the nearest float64, which may lie inside. The ends 0 and 1 are exact.
-        lower, upper = self._box
-        lower = np.where((lower == 0) | (lower == upper), lower, np.nextafter(lower, -inf))
-        upper = np.where((upper == 1) | (lower == upper), upper, np.nextafter(upper, inf))
-        return self._pool.solve(Formula(lower.tolist(), upper.tolist(), self._layers, terms), self._stopped)
+        rows, constants = (terms[0, part.target] for terms in self.problem.specification)
+        constants = (constants - self._room[part.target]).nextafter(constants.new_tensor(-inf))
+        terms = [
+            (constant, list(enumerate(row))) for row, constant in zip(rows.tolist(), constants.tolist(), strict=True)
+        ]
+        lower, upper = (bound.flatten().tolist() for bound in self.problem.box)
+        solution = self._pool.solve(Formula(lower, upper, self._layers, terms), self._overdue)
+        return replace(solution, bound=2 * TINY) if solution.bound == 0 else solution  # the room holds that much more
 
     def finish(self, stages: Stages) -> str | None:
         failure = super().finish(stages)
-        for part, future in zip(self._parts, self.futures, strict=True):
-            if future.result().bound == 0:  # which here means: greater than the room
-                self.problem.prove(0, part.target, self.problem.lower.new_tensor(self._room[part.target]))
-                self.problem.tolerance[0, part.target] = self._room[part.target] / 2
-        return failure or "the margin reaches zero in exact arithmetic, but the model itself keeps its label there"
+        return failure or "the margin comes within rounding of zero, but the model itself keeps its label there"

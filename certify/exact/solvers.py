@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from certify.exact.findings import Finding, findings_of
-from certify.exact.milp import Job, MilpJob, Part
+from certify.exact.findings import Ending
+from certify.exact.milp import Engine, Job, MilpJob, Part
 from certify.exact.pool import Pool
 from certify.exact.problem import Problem
 from certify.exact.program import Layer
@@ -30,7 +30,7 @@ class Solvers:
     stages: Stages
     pool: Callable[[], Pool]
     method: str
-    solver: str
+    engine: Engine
     deadline: float
     jobs: list[Job] = field(default_factory=list)
     rivals: dict[int, Job] = field(default_factory=dict)
@@ -50,29 +50,30 @@ class Solvers:
         parts = parts or [Part(target) for target in problem.open[0].nonzero().flatten().tolist()]
         common = problem, parts, self.pool(), self.deadline
         if self.method == "smt":
-            return SmtJob(*common, self._layers).start()
-        return MilpJob(*common, self._encoder, self.solver, relax=self.method == "lp").start()
+            return SmtJob(*common, self.stages.graph, self._layers).start()
+        return MilpJob(*common, self._encoder, self.engine).start()
 
-    def _finish(self, job: Job) -> list[Finding]:
+    def _finish(self, job: Job) -> Ending:
         failure = job.finish(self.stages)
         if self.method == "exact":
-            failure = failure or "the least margin is within the tolerance of zero"
-        return findings_of(job.problem, "milp" if self.method == "exact" else self.method, failure)
+            failure = failure or "the least margin is so close to zero that rounding could exceed it"
+        return Ending(job.problem, "milp" if self.method == "exact" else self.method, failure)
 
-    def collect(self, keep: int) -> Iterator[Finding]:
-        """Findings of finished jobs, waiting until at most `keep` are left."""
+    def collect(self, keep: int) -> Iterator[Ending]:
+        """The endings of finished jobs, waiting until at most `keep` are left."""
         while True:
             waiting = {job: job.waiting for job in self.jobs}
             for job in [job for job, futures in waiting.items() if not futures]:
                 self.jobs.remove(job)
-                yield from self._finish(job)
+                yield self._finish(job)
             if len(self.jobs) <= keep:
                 return
             wait([future for futures in waiting.values() for future in futures], return_when=FIRST_COMPLETED)
 
-    def winners(self) -> list[Finding]:
+    def winners(self) -> list[Ending]:
         finished = [self.rivals.pop(key) for key, rival in list(self.rivals.items()) if not rival.waiting]
-        return [finding for rival in finished for finding in self._finish(rival) if finding.verdict != "unknown"]
+        endings = [self._finish(rival) for rival in finished]
+        return [end for end in endings if end.problem.certified | end.problem.falsified | end.problem.blurred]
 
     @contextmanager
     def sharing_cores(self) -> Iterator[None]:

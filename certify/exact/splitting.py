@@ -12,6 +12,7 @@ from torch import Tensor
 
 from certify.bounds.crown import Crown, Tunings, chunk_elements
 from certify.bounds.forward import tighten_forward
+from certify.bounds.rounding import Rounding
 from certify.exact.problem import Problem
 from certify.exact.stages import Stages
 from certify.graph.ops import ReLU, Tuning
@@ -72,7 +73,7 @@ class ReluSplitter:
 
     def __init__(self, stages: Stages, problem: Problem) -> None:
         self.stages, self.problem, graph = stages, problem, stages.graph
-        self.crown = Crown(graph, problem.bounds, ball=problem.ball)
+        self.crown = Crown(graph, problem.bounds, ball=problem.ball, rounding=problem.rounding)
         self.shapes = {i: node.shape for i, node in graph.steps() if isinstance(node.op, ReLU)}
         self.size = max(8, min(8192, 3 * chunk_elements(problem.keys.device) // graph.neurons))
         self._descents = _descents()
@@ -106,7 +107,8 @@ class ReluSplitter:
         goal, last = problem.goal[sample, target], len(self.stages.graph.nodes) - 1
         form, tunings = Form(rows.float(), (rows.shape[1],), sample), self._tunings(side, theta)
         steps = 8 if domains.depth.all() else 24  # all but the roots start from their parents' parameters
-        self.crown.optimise(last, form, tunings, steps, goal - constants)
+        # The search leaves rounding errors out, so it aims past the goal.
+        self.crown.optimise(last, form, tunings, steps, goal - constants + 2 * problem.charge[sample])
         at_input, constant = self.crown.substitute(last, form, tunings)
         rough = (self.crown.input_minimum(at_input) + constant + constants).nan_to_num(-inf, -inf, -inf)
         theta = self._flat([t.theta for i in self.shapes if (t := tunings[i]).theta is not None], rough.float())
@@ -184,15 +186,13 @@ class InputSplitter:
     def expand(self, domains: Domains) -> Outcome:
         problem, graph, sample = self.problem, self.stages.graph, domains.sample
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
-        crown = Crown(graph, bounds)
+        rounding = Rounding.of(graph, bounds[0], problem.rounding.arithmetic)  # a small box has smaller errors
+        crown = Crown(graph, bounds, rounding=rounding)
         if self._forward:
-            tighten_forward(graph, bounds)
+            tighten_forward(graph, bounds, rounding)
         else:
             crown.tighten(new_box=True)
-        # A small box has a smaller rounding error than the whole.
-        specification = problem.specification.take(sample)
-        tolerance = torch.minimum(problem.tolerance[sample], self.stages.errors(bounds, specification)[1])
-        goal = problem.goal_at(sample, tolerance)
+        specification, goal = problem.specification.take(sample), problem.goal[sample]
 
         owner, target = (domains.lower < inf).nonzero().unbind(1)
         rows, constants = (part[owner, target] for part in specification)
@@ -205,13 +205,13 @@ class InputSplitter:
 
         # Clip (Zhou et al. 2025): a counterexample lies where every term's linear bound is still under the goal.
         box = Interval(bounds[0].lower.flatten(1)[owner], bounds[0].upper.flatten(1)[owner])
-        clipped = _clip(box, slopes, 2 * aim.abs()[:, None] - terms)
+        level = aim.nextafter(aim.new_tensor(inf))
+        clipped = _clip(box, slopes, level[:, None] - terms)
         done = (bound > aim) | (clipped.lower > clipped.upper).any(1)
         cut = (clipped.lower > box.lower).any(1) | (clipped.upper < box.upper).any(1)
-        proved = torch.where(bound > aim, bound, torch.where(cut, torch.maximum(bound, 2 * aim.abs()), inf))
+        proved = torch.where(bound > aim, bound, torch.where(cut, level, inf))
         closed = torch.full_like(domains.lower, inf).index_put_((owner, target), proved)
         lower = torch.full_like(domains.lower, inf).index_put_((owner, target), torch.where(done, inf, bound))
-        problem.note_tolerance(sample, torch.where(closed < inf, tolerance, inf))
 
         owner, target, clipped, leading = owner[~done], target[~done], clipped.take(~done), term[~done]
         slopes = slopes[~done]
@@ -246,7 +246,7 @@ class InputSplitter:
 
 def _clip(box: Interval, slopes: Tensor, allowance: Tensor) -> Interval:
     """The part of each box in which no term, of these `slopes`, rises by more than its `allowance` from its least."""
-    reach = (allowance[..., None] / slopes.abs()).nan_to_num(inf, inf, -inf)
+    reach = (allowance[..., None] / slopes.abs() * (1 + 2.0**-50)).nan_to_num(inf, inf, -inf)
     upper = torch.where(slopes > 0, box.lower[:, None] + reach, inf).amin(1)
     lower = torch.where(slopes < 0, box.upper[:, None] - reach, -inf).amax(1)
     lower, upper = lower.nextafter(lower.new_tensor(-inf)), upper.nextafter(upper.new_tensor(inf))

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from certify.attack import descend
 from certify.bounds.ball import Ball
 from certify.bounds.crown import Crown, chunk_elements
-from certify.bounds.intervals import interval_bounds, interval_minimum
-from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.bounds.drift import at_points, least
+from certify.bounds.intervals import interval_minimum
+from certify.bounds.rounding import Arithmetic, rounded_bounds
 from certify.exact.problem import FEW_INPUTS, Problem, Specification
 from certify.graph.lowering import lower, replay
 from certify.graph.ops import Piecewise, ReLU
@@ -37,20 +38,23 @@ class Stages:
         limit: Tensor,
         ball: Ball | None,
         minimise: bool,
+        arithmetic: Arithmetic,
     ) -> Problem:
         """A problem with its interval bounds, and with `x` as the first point tried."""
-        bounds = interval_bounds(self.graph, box)
+        bounds, rounding = rounded_bounds(self.graph, box, arithmetic)
         if ball:
-            Crown(self.graph, bounds, ball=ball).tighten(first_only=True)
+            Crown(self.graph, bounds, ball=ball, rounding=rounding).tighten(first_only=True)
         unknown = torch.full_like(specification.constants[..., 0], inf)
         problem = Problem(
             keys=keys,
             specification=specification,
             bounds=bounds,
+            rounding=rounding,
             ball=ball,
-            scale=unknown,
-            tolerance=unknown,
-            local_tolerance=unknown.clone(),
+            overflows=rounding.overflows(),
+            charge=torch.zeros_like(limit),
+            drift=torch.zeros_like(limit),
+            trusted=torch.zeros_like(keys, dtype=torch.bool),
             lower=-unknown,
             upper=unknown.clone(),
             point=x.clone(),
@@ -90,24 +94,28 @@ class Stages:
             if margin < 0 or (margin == 0 and not self.strict):
                 problem.point[sample], problem.outputs[sample], problem.falsified[sample] = points[row], outputs, True
 
-    def errors(self, bounds: list[Interval], specification: Specification) -> tuple[Tensor, Tensor]:
-        """Each margin's scale, and the rounding error that follows from it."""
-        rows, constants = specification
-        scale = (rows.abs() * error_scale(self.graph, bounds)[:, None, None]).sum(-1) + constants.abs() * 2**-29
-        scale = scale.amax(-1).nan_to_num(inf, inf)
-        return scale, FLOAT32_ERROR * scale + 1e-300
+    def measure_charge(self, problem: Problem) -> None:
+        """Find what rounding takes from each sample's weakest bound. Like `measure_drift`, this proves nothing."""
+        charged = Crown(self.graph, problem.bounds, rounding=problem.rounding)
+        problem.charge = _cost(charged, problem.specification.of_target(problem.lower.argmin(1)))
+
+    def measure_drift(self, problem: Problem) -> None:
+        """Find what float32 can take from each sample's margin at its best point so far."""
+        rows = problem.specification.of_target(problem.upper.argmin(1))
+        problem.drift = _cost(at_points(self.graph, problem.point), rows)
 
     def intervals(self, problem: Problem, deadline: float) -> None:
         rows, constants = problem.specification
-        lower = interval_minimum(self.graph, problem.bounds, rows.flatten(1, 2)).view_as(constants) + constants
-        problem.lower = torch.maximum(problem.lower, lower.amax(-1).nan_to_num(-inf, -inf, -inf))
-        problem.scale, problem.tolerance = self.errors(problem.bounds, problem.specification)
+        lower = interval_minimum(self.graph, problem.bounds, rows.flatten(1, 2), problem.rounding)
+        lower = (lower.view_as(constants) + constants).amax(-1)
+        problem.lower = torch.maximum(problem.lower, lower.nan_to_num(-inf, -inf, -inf))
 
     def crown(self, problem: Problem, deadline: float, *, steps: int = 0, tighten: int | None = None) -> None:
         """Bound the open margins with `steps` of slope tuning, after tightening hidden bounds with `tighten` steps."""
-        crown = Crown(self.graph, problem.bounds, deadline, problem.ball)
+        crown = Crown(self.graph, problem.bounds, deadline, problem.ball, problem.rounding)
         if tighten is not None:
             crown.tighten(tighten)
+            problem.overflows, problem.unstable = problem.rounding.overflows(), self.unstable(problem.bounds)
             self.intervals(problem, deadline)
         samples, targets = problem.open.nonzero().unbind(1)
         rows, constants = (part[samples, targets] for part in problem.specification)
@@ -162,6 +170,13 @@ class Stages:
 
         start = (ball.pull_in(start.double()) if ball else start).float()
         self.offer(problem, samples, descend(margin, box, start, steps, first, ball and ball.to(torch.float32)))
+
+
+def _cost(crown: Crown, rows: Tensor) -> Tensor:
+    """The most that `crown`'s rounding errors take from any of a sample's `rows`."""
+    owner = torch.arange(len(rows), device=rows.device).repeat_interleave(rows.shape[1])
+    exact, rounded = (least(each, rows.flatten(0, 1), owner) for each in (Crown(crown.graph, crown.bounds), crown))
+    return (exact - rounded).view(len(rows), -1).amax(1).nan_to_num(0, inf)
 
 
 def _inside(points: Tensor, box: Interval) -> Tensor:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from math import inf
 from numbers import Real
 from time import monotonic
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from certify.bounds.ball import Ball
+from certify.bounds.rounding import Arithmetic
 from certify.certifier import Certifier, check_labels, device_of, pixels
 from certify.errors import InputError
 from certify.exact.cascade import Cascade, Method, Queries, Search
+from certify.exact.findings import Finding
 from certify.exact.lighting import Lighting
 from certify.exact.pool import Pool, fair_share
 from certify.exact.problem import Specification
-from certify.exact.searches import Bisection, Descent, Inquiry
+from certify.exact.searches import Bisection, Descent, Inquiry, with_margins
 from certify.exact.smt import check_size
 from certify.exact.stages import Stages
 from certify.graph.lowering import replay
@@ -34,29 +36,39 @@ Norm = Literal["inf", "2", "1"]
 _UNABLE: dict[str, tuple[Method, ...]] = {"2": ("exact", "lp", "smt"), "1": ("smt",)}
 _GROUP = 512  # samples that go through their rounds of ε together
 
+_Asked = dict[int, tuple[float, float]]  # by a sample's row: its ε, and its seconds
+
+
+class _Samples(NamedTuple):
+    x: Tensor
+    y: Tensor
+    indices: Sequence[int]
+
 
 class Verifier(Certifier):
     """Proves or refutes that a network keeps its label within distance `eps` of an image, inside [0, 1].
 
-    `certified` means that the label's logit exceeds every other on that whole set, in real arithmetic, by more than
-    an estimate of float32's rounding error. It assumes that float64 bounds are exact and, for `lp` and `exact`, that
-    the solver is right within its tolerances. `falsified` comes with an input of the set that the model itself, run
+    `certified` means that the label's logit exceeds every other on that whole set, in the chosen `arithmetic`. Every
+    bound is computed here, in float64 with its rounding error charged, and solvers only propose multipliers for it. It
+    assumes that the traced graph is the network. `falsified` comes with an input of the set that the model itself, run
     again, misclassified. Any doubt is `unknown`.
 
     Args:
         eps: In pixel units. With several, the verdict speaks of the largest, and `radius` is the largest proved.
             For the objective `radius` it is where the search ends; by default it covers all images.
         method: The last resort: intervals, CROWN with optimised slopes, the triangle LP, the MILP together with
-            branching, or z3. `smt` proves a margin in exact arithmetic, down to float64's precision, and so allows
-            for no rounding in the model's own run.
+            branching, or z3, which computes in exact rationals and is believed.
         norm: Of the distance. `lp` and `exact` take `inf` and `1`; `smt` takes `inf`.
         brightness: In place of `eps`, the range of b in x′ = clip(c·x + b).
         contrast: The range of c.
         search: What `exact` does with the samples that bounds leave open. `auto` chooses for each.
         objective: `decide` stops at the margin's sign, `margin` finds its least value, and `radius` the least
-            distortion that changes the prediction.
+            distortion that changes the prediction. The least margin is that of real arithmetic, whatever the verdict's.
         target: For the objective `margin`, the one class that the margin is against. The verdict covers all classes.
+        arithmetic: `float32` covers every float32 run that does the network's operations one by one, with its sums in
+            any order. `real` covers the network in real numbers, as papers do.
         solver: For the LP and the MILP.
+        trust_solver: Whether to accept a MILP solver's unconfirmed verdict where the proof is slow. Records say so.
         attack: Whether to look for counterexamples by gradient descent before the solver does.
         timeout: Seconds for each sample and ε, or for a whole search for a radius.
         workers: Solver processes; by default one for each core that falls to this process.
@@ -75,7 +87,9 @@ class Verifier(Certifier):
         search: Search = "auto",
         objective: Objective = "decide",
         target: int | None = None,
+        arithmetic: Arithmetic = "float32",
         solver: Solver = "cbc",
+        trust_solver: bool = False,
         attack: bool = True,
         timeout: float = 60.0,
         workers: int | None = None,
@@ -85,12 +99,15 @@ class Verifier(Certifier):
         for name, value, kind in (
             ("method", method, Method),
             ("objective", objective, Objective),
+            ("arithmetic", arithmetic, Arithmetic),
             ("solver", solver, Solver),
             ("norm", str(norm), Norm),
             ("search", search, Search),
         ):
             if value not in get_args(kind):
                 raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        if not isinstance(trust_solver, bool):  # or "false" would turn it on
+            raise InputError(f"trust_solver must be true or false, not {trust_solver!r}")
         self.norm, self.search = str(norm), search
         if method in (unable := _UNABLE.get(self.norm, ())):
             others = " or ".join(name for name in get_args(Method) if name not in unable)
@@ -119,6 +136,8 @@ class Verifier(Certifier):
                 raise InputError(f"{name} must be positive and finite, not {amount}")
         self.eps = tuple(sorted({float(value) for value in values}))
         self.method: Method = method
+        self.arithmetic: Arithmetic = arithmetic
+        self.trust_solver = trust_solver
         self.objective, self.target, self.solver, self.attack = objective, target, solver, attack
         self.timeout, self.workers, self.budget, self.seed = timeout, workers, budget, seed
         self._pool: Pool | None = None
@@ -128,7 +147,7 @@ class Verifier(Certifier):
         threat: dict[str, Any] = {"eps": list(self.eps) if len(self.eps) > 1 else self.eps[0]}
         if self.lighting:
             threat = {"eps": None} | {name: list(ends) for name, ends in self.lighting._asdict().items()}
-        return threat | {name: getattr(self, name) for name in names}
+        return threat | {name: getattr(self, name) for name in (*names, "arithmetic", "trust_solver")}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pool": None}
@@ -158,51 +177,63 @@ class Verifier(Certifier):
         check_labels(y, classes)
         if self.target is not None and self.target >= classes:
             raise InputError(f"target is {self.target}, but the network has {classes} classes")
-        cascade = Cascade(stages, self._solvers, self.method, self.solver, self.attack, deadline, self.search)
-        if self.lighting:
-            for row, sample in enumerate(zip(indices, y.tolist(), _predictions(cascade, x, y), strict=True)):
-                image, specification = (
-                    pixels(x[row], device_of(model)),
-                    _specification(y[row, None], classes, None, device_of(model)),
-                )
-                inquiry = Descent(*sample, self.timeout, inf)
-                yield self.lighting.certify(cascade, image, specification, inquiry, self.objective == "margin")
-            return
-        one_round = len(self.eps) == 1 and self.objective != "radius" and self.target is None
+        options = self.solver, self.attack, deadline, self.search, self.arithmetic, self.trust_solver
+        cascade = Cascade(stages, self._solvers, self.method, *options)
+        # The least margin needs a pass of its own if it is against one class, or in other arithmetic than the verdict.
+        two_passes = self.objective == "margin" and (self.target is not None or self.arithmetic != "real")
+        minimise = self.objective == "margin" and not two_passes
+        one_round = len(self.eps) == 1 and self.objective != "radius" and not two_passes
         size = len(x) if one_round else _GROUP
         for group in (slice(start, start + size) for start in range(0, len(x), size)):
-            records = self._search(cascade, x[group], y[group], indices[group])
-            if self.target is not None:
-                margins = self._against_target(cascade, x[group], y[group], indices[group])
-                records = (replace(record, **margins[record.index]) for record in records)
-            yield from records
+            samples = _Samples(x[group], y[group], indices[group])
+            records = self._search(cascade, samples, minimise)
+            yield from self._with_margins(cascade, samples, list(records)) if two_passes else records
 
-    def _search(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
+    def _ask(
+        self, cascade: Cascade, samples: _Samples, asked: _Asked, minimise: bool, target: int | None = None
+    ) -> Iterator[Finding]:
+        if not self.lighting:
+            yield from cascade.run(_queries(cascade, samples.x, samples.y, asked, target, self.norm), minimise)
+            return
+        device, (classes,) = device_of(cascade.stages.model), cascade.stages.graph.nodes[-1].shape
+        for key, (_, seconds) in asked.items():
+            specification = _specification(samples.y[key, None], classes, None, device)
+            finding = self.lighting.ask(cascade, pixels(samples.x[key], device), specification, seconds, minimise)
+            yield replace(finding, key=key)
+
+    def _inquiry(self, index: int, label: int, prediction: int | None) -> Inquiry:
+        common = index, label, prediction, self.timeout, float(self.norm)
+        if self.objective == "radius":
+            return Bisection(*common, ceiling=self.eps[0])
+        return Descent(*common, values=self.eps, has_radius=not self.lighting)
+
+    def _search(self, cascade: Cascade, samples: _Samples, minimise: bool) -> Iterator[Record]:
         """Each round asks about the next ε of every sample whose search goes on."""
-        searches: dict[int, Inquiry] = {}
-        for key, row in enumerate(zip(indices, y.tolist(), _predictions(cascade, x, y), strict=True)):
-            bisect = self.objective == "radius"
-            searches[key] = (
-                Bisection(*row, self.timeout, float(self.norm), ceiling=self.eps[0])
-                if bisect
-                else Descent(*row, self.timeout, float(self.norm), values=self.eps)
-            )
+        x, y, indices = samples
+        rows = zip(indices, y.tolist(), _predictions(cascade, x, y), strict=True)
+        searches = {key: self._inquiry(*row) for key, row in enumerate(rows)}
         while searches:
             asked = {key: (search.next_eps() or 0.0, search.limit()) for key, search in searches.items()}
-            minimise = self.objective == "margin" and self.target is None
-            for finding in cascade.run(_queries(cascade, x, y, asked, None, self.norm), minimise):
+            for finding in self._ask(cascade, samples, asked, minimise):
                 search = searches[finding.key]
                 search.note(finding, asked[finding.key][0], pixels(x[finding.key], torch.device("cpu")))
                 if search.next_eps() is None:
                     yield searches.pop(finding.key).record()
 
-    def _against_target(self, cascade: Cascade, x: Tensor, y: Tensor, indices: Sequence[int]) -> dict[int, Any]:
-        """Each sample's margins against the target alone. A sample of that class has none."""
-        margins: dict[int, Any] = {index: {"margin_lower": None, "margin_upper": None} for index in indices}
-        asked = {key: (self.eps[0], self.timeout) for key, label in enumerate(y.tolist()) if label != self.target}
-        for finding in cascade.run(_queries(cascade, x, y, asked, self.target, self.norm), minimise=True):
-            margins[indices[finding.key]] = {"margin_lower": finding.lower, "margin_upper": finding.upper}
-        return margins
+    def _with_margins(self, cascade: Cascade, samples: _Samples, records: list[Record]) -> Iterator[Record]:
+        """The records with their least margins in real arithmetic. A sample of the target's class has none."""
+        keys = {index: key for key, index in enumerate(samples.indices)}
+        waiting = {keys[record.index]: record for record in records if record.label != self.target}
+        yield from (replace(r, margin_lower=None, margin_upper=None) for r in records if r.label == self.target)
+        spent = 1 if self.target is None else 0  # a target's margin is another question, with a time limit of its own
+        asked = {key: (self.eps[0], self.timeout - spent * record.seconds) for key, record in waiting.items()}
+        for finding in self._ask(replace(cascade, arithmetic="real"), samples, asked, True, self.target):
+            record = waiting[finding.key]
+            if finding.verdict == "falsified" and self.target is None:  # the worst counterexample, and not the first
+                inquiry = self._inquiry(record.index, record.label, record.prediction)
+                inquiry.note(finding, self.eps[0], pixels(samples.x[finding.key], torch.device("cpu")))
+                record = replace(inquiry.record(), arithmetic=record.arithmetic, seconds=record.seconds)
+            yield with_margins(record, finding, all_classes=self.target is None)
 
 
 def _predictions(cascade: Cascade, x: Tensor, y: Tensor) -> list[int]:
@@ -222,10 +253,7 @@ def _predictions(cascade: Cascade, x: Tensor, y: Tensor) -> list[int]:
     return predictions
 
 
-def _queries(
-    cascade: Cascade, x: Tensor, y: Tensor, asked: dict[int, tuple[float, float]], target: int | None, norm: str
-) -> Iterator[Queries]:
-    """Batches for the samples in `asked`, which gives each one's ε and seconds."""
+def _queries(cascade: Cascade, x: Tensor, y: Tensor, asked: _Asked, target: int | None, norm: str) -> Iterator[Queries]:
     device, (classes,) = device_of(cascade.stages.model), cascade.stages.graph.nodes[-1].shape
     size = min(cascade.batch_size(device), max(1, 2**22 // classes**2))
     for keys in torch.tensor(list(asked), dtype=torch.long).split(size) if asked else ():

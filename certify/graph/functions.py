@@ -35,6 +35,10 @@ def _pair(value: Any) -> Shape:
     return values * 2 if len(values) == 1 else values
 
 
+def _size(x: Value | Tensor) -> Shape:
+    return x.size if isinstance(x, Value) else tuple(x.shape)
+
+
 def _image(x: Any) -> Value:
     if not isinstance(x, Value) or len(x.size) != 4 or x.size[0] != 1:
         raise UnsupportedError("on anything but one image for each sample")
@@ -115,7 +119,7 @@ def linear(b: Builder, size: Shape, /, input: Any, weight: Any, bias: Any = None
         product = matmul(
             b, size, input, b.gather(weight, b.numbers(weight).t()) if isinstance(weight, Value) else weight.t()
         )
-        return product if bias is None else add(b, size, product, bias)
+        return product if bias is None else b.joined(add(b, size, product, bias), _size(input)[-1])
     weight = b.constant(weight).reshape(-1, weight.shape[-1])
     bias = None if bias is None else b.constant(bias).expand(len(weight))
     return Value(b.add(Dense, [input], (*input.size[:-1], len(weight)), weight=weight, bias=bias).node, size)
@@ -135,8 +139,10 @@ def matmul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
 
 
 @rule("addmm")
-def addmm(b: Builder, size: Shape, /, input: Any, mat1: Any, mat2: Any) -> Value:
-    return add(b, size, matmul(b, size, mat1, mat2), input)
+def addmm(b: Builder, size: Shape, /, input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Value:
+    product = matmul(b, size, mat1, mat2)
+    total = add(b, size, product if alpha == 1 else b.scale(product, alpha), input, alpha=beta)
+    return b.joined(total, _size(mat1)[-1])
 
 
 @rule("conv1d")
@@ -201,7 +207,7 @@ def batch_norm(
         return b.constant(value).view(-1, *[1] * (len(size) - 2))
 
     factor = (per_channel(running_var) + eps).rsqrt() * (1 if weight is None else per_channel(weight))
-    # Two steps, so that the estimate of rounding errors sees a large mean cancel.
+    # Two steps, so that the bound on rounding errors sees a large mean cancel.
     centred = b.scale(input, shift=-per_channel(running_mean))
     return b.scale(centred, factor, None if bias is None else per_channel(bias))
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from certify.bounds.intervals import interval_bounds
-from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.bounds.drift import beyond_rounding
 from certify.certifier import dtype_of
 from certify.errors import InputError, UnsupportedError, first_line
 from certify.graph.graph import Graph
 from certify.graph.tracer import trace
-from certify.graph.values import Interval
 
 __all__ = ["GraphModule", "first_run", "lower", "replay", "trace"]
 
@@ -93,13 +91,10 @@ def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Grap
 def _compare(graph: Graph, probes: Tensor, expected: Tensor, first: Tensor) -> None:
     if not torch.allclose(expected[:1], first, rtol=0, atol=0, equal_nan=True):
         raise UnsupportedError("the network gives different outputs for one input; certify it by smoothing")
-    bounds = interval_bounds(graph, Interval(probes, probes))
-    if bounds[-1].lower.shape != expected.shape:
+    if expected.shape[1:] != graph.nodes[-1].shape:
         raise UnsupportedError("the network's outputs differ in number from those of its traced operations")
-    difference, tolerance = (bounds[-1].lower - expected).abs(), FLOAT32_ERROR * error_scale(graph, bounds) + 1e-7
-    # Where the tolerance is not finite, as after an overflow, it forbids every certificate by itself.
-    if (wrong := tolerance.isfinite() & ~(difference <= tolerance)).any():
+    if (difference := beyond_rounding(graph, probes, expected)) is not None:
         raise UnsupportedError(
-            f"the network's outputs differ by {float(difference[wrong].max()):.2g} from those of its traced "
-            "operations; it computes something outside torch, keeps state, or runs in reduced precision"
+            f"the network's outputs differ by {difference:.2g} from those of its traced operations, which is more than "
+            "float32 can round; it computes something outside torch, keeps state, or runs in reduced precision"
         )

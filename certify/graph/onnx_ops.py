@@ -80,8 +80,9 @@ def gemm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     x, weight = x.t() if a.get("transA") else x, weight if a.get("transB") else weight.t()
     if a.get("alpha", 1) == a.get("beta", 1) == 1 and (bias is None or bias.numel() == bias.shape[-1:].numel()):
         return F.linear(x, weight, None if bias is None else bias.flatten())
-    product = F.linear(x, weight) * a.get("alpha", 1)
-    return product if bias is None else product + bias * a.get("beta", 1)
+    if bias is None:
+        return F.linear(x, weight) * a.get("alpha", 1)
+    return torch.addmm(bias, x, weight.t(), beta=a.get("beta", 1), alpha=a.get("alpha", 1))
 
 
 def pad(a: Attributes, x: Tensor, pads: Tensor | None = None, value: Any = None, axes: Tensor | None = None) -> Tensor:

@@ -36,7 +36,7 @@ class Interval(NamedTuple):
         return Interval(self.lower.to(dtype), self.upper.to(dtype))
 
     def intersect(self, other: Interval) -> Interval:
-        """For two bounds on the same values. Rounding may cross their ends, and a negative width would grow."""
+        """For two bounds on the same values. Their ends can cross if rounding is ignored, or if the set is empty."""
         lower, upper = torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper)
         return Interval(torch.minimum(lower, upper), torch.maximum(lower, upper))
 

@@ -3,15 +3,19 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.bounds.rounding import Arithmetic, own_error
 from certify.graph.graph import Graph, Node
-from certify.graph.ops import Add, Affine, Conv, Dense, Reshape, Scale
+from certify.graph.ops import Add, Affine, Conv, Dense, Op, Reshape, Scale
+from certify.graph.ops.base import UNDERFLOW, gamma
 from certify.graph.values import Form, Interval
 from certify.lipschitz.norms import SLACK, matrix_norm
+
+_LARGEST = 2.0**102  # with terms under this, no step of a float32 run overflows
 
 
 class Constants:
@@ -20,65 +24,121 @@ class Constants:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph = graph
         self._identity = torch.eye(graph.nodes[-1].shape[0], dtype=torch.float64, device=device)
-        self._nodes = _node_constants(graph)
+        self._steps = _steps(graph)
+        self._nodes = [1.0]
+        for step in self._steps:
+            self._nodes.append(_or_infinite(step.factor * sum(self._nodes[j] for j in step.inputs)))
 
     def outputs(self) -> float:
         """The constant of all logits together."""
-        return _or_infinite(sum(matrix_norm(rows) * constant for rows, constant in self._terms))
+        return _or_infinite(sum(matrix_norm(self._tail[i]) * self._nodes[i] for i in self._ends))
 
     def margins(self) -> Tensor:
         """The constant of h_y − h_t, at [y, t]."""
-        total = torch.zeros_like(self._identity)
-        for rows, constant in self._terms:
-            total += SLACK * constant * torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+        total = torch.stack([self._nodes[i] * self._pairs[i] for i in self._ends]).sum(0)
         return total.nan_to_num(math.inf, math.inf)
 
-    def rounding(self) -> Tensor:
-        """An estimate of how far float32 can move each logit, at any image with pixels in [0, 1]."""
-        centre = self._identity.new_full((1, *self._graph.nodes[0].shape), 0.5)
-        reach = math.sqrt(centre.numel()) / 2
-        values = self._graph.propagate(centre, lambda node, inputs: node.op.forward(*inputs))
-        bounds = [Interval(centre - 0.5, centre + 0.5)]
-        for i, node in self._graph.steps():
-            # Intervals alone grow exponentially with depth, even through orthogonal layers.
-            ball = Interval(values[i] - self._nodes[i] * reach, values[i] + self._nodes[i] * reach)
-            bounds.append(node.op.interval(*(bounds[j] for j in node.inputs)).intersect(ball))
-        return (FLOAT32_ERROR * error_scale(self._graph, bounds)[0]).nan_to_num(math.inf, math.inf)
+    def rounding(self, values: list[Tensor], y: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
+        """How far rounding can move each h_y − h_t, within `radius` of the samples whose nodes have these `values`.
+
+        Errors are carried as ℓ2 norms, and grow as distances do. Our own float64 run of the samples is charged too.
+        `radius` may have a leading dimension, for several radii of each sample.
+        """
+        zero = torch.zeros_like(radius)
+        own, merged, total = [zero], [zero], [zero]  # each node's error: its own, that of its step, and all so far
+        for (i, (_, inputs)), step in zip(self._graph.steps(), self._steps, strict=True):
+            # The values that we computed and those of a run are each within `total` of the true ones.
+            distance = sum(self._nodes[j] * radius + 2 * total[j] for j in inputs)
+            own.append(self._error(i, values, self._gains[i] * distance, arithmetic))
+            merged.append(own[i] + step.passed_on * merged[inputs[0]] if step.passed_on else own[i])
+            total.append(step.factor * sum(total[j] for j in step.inputs) + merged[i])
+        errors = [(total if i in self._ends else own)[i][..., None] * pairs[y] for i, pairs in self._pairs.items()]
+        return torch.stack(errors).sum(0).nan_to_num(math.inf, math.inf)
+
+    def _error(self, node: int, values: list[Tensor], growth: Tensor | float, arithmetic: Arithmetic) -> Tensor:
+        """The norm of one node's own error, where the sizes of its terms may be by `growth` above those at `values`."""
+        op, inputs = self._graph.nodes[node]
+        size = op.size(*(Interval(values[j], values[j]) for j in inputs))
+        largest = _norms(size) + growth
+        error = own_error(self._graph) * largest
+        if arithmetic == "real" or not op.roundoffs:
+            return error
+        ones = size.new_ones(1, *op.in_shape)  # an input that is zero at the sample need not stay so
+        at_sample = op.float32_error(size, Interval(values[node], values[node]), Interval(-ones, ones))
+        underflow = op.roundoffs * UNDERFLOW * math.sqrt(math.prod(op.shape))
+        error += _norms(at_sample) + gamma(op.roundoffs) * growth + underflow
+        return torch.where(largest < _LARGEST, error, math.inf)
 
     @cached_property
-    def _terms(self) -> list[tuple[Tensor, float]]:
-        """The logits as a sum of matrices, each applied to the input or to a nonlinear node, with its constant.
+    def _gains(self) -> list[float]:
+        return [_gain(op, self._identity) for op, _ in self._graph.nodes]
 
-        All the affine layers at the end are multiplied out, so the bounds of a linear model are exact.
+    @cached_property
+    def _tail(self) -> dict[int, Tensor]:
+        """The matrices that lead to the logits from the affine nodes at the end, and from those that they read.
+
+        With all of those layers multiplied out, the bounds of a linear model are exact.
         """
-        nodes, terms = self._graph.nodes, []
-        pending = {len(nodes) - 1: self._identity}
-        while pending:
-            i = max(pending)
-            rows, (op, inputs) = pending.pop(i), nodes[i]
-            if not inputs or not isinstance(op, Affine | Reshape | Add):
-                terms.append((rows, self._nodes[i]))
-                continue
-            if isinstance(op, Affine):
-                rows = op.transpose(Form(rows.reshape(-1, *op.shape), op.shape)).dense().coefficients.flatten(1)
-            for source in inputs:
-                pending[source] = pending[source] + rows if source in pending else rows
-        return terms
+        nodes = self._graph.nodes
+        tail = {len(nodes) - 1: self._identity}
+        for i in reversed(range(len(nodes))):
+            if i in tail and _is_affine(nodes[i]):
+                rows, (op, inputs) = tail[i], nodes[i]
+                if isinstance(op, Affine):
+                    rows = op.transpose(Form(rows.reshape(-1, *op.shape), op.shape)).dense().coefficients.flatten(1)
+                for source in inputs:
+                    tail[source] = tail[source] + rows if source in tail else rows
+        return tail
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        """The input and the nonlinear nodes in which the tail ends. The logits are an affine function of these."""
+        return [i for i in self._tail if not _is_affine(self._graph.nodes[i])]
+
+    @cached_property
+    def _pairs(self) -> dict[int, Tensor]:
+        """For each node of the tail, the norms of its rows' differences."""
+        exactly = "donot_use_mm_for_euclid_dist"
+        return {i: SLACK * torch.cdist(rows, rows, compute_mode=exactly) for i, rows in self._tail.items()}
 
 
-def _node_constants(graph: Graph) -> list[float]:
-    """Each node's constant as a function of the input: the product along each path, summed over the paths."""
-    nodes, constants = list(graph.nodes), [1.0]
-    for i, node in graph.steps():
-        source = node.inputs[0]
-        if isinstance(node.op, Scale) and (merged := _merged(nodes[source], node.op)):
-            nodes[i] = merged
-            if bool((node.op.weight == 1).all()):  # a mere shift
-                constants.append(constants[source])
-                continue
-        op, inputs = nodes[i]
-        constants.append(_or_infinite(SLACK * op.lipschitz() * sum(constants[j] for j in inputs)))
-    return constants
+def _is_affine(node: Node) -> bool:
+    return bool(node.inputs) and isinstance(node.op, Affine | Reshape | Add)
+
+
+class _Step(NamedTuple):
+    """A node moves by at most `factor` times the sum of what its `inputs` move."""
+
+    factor: float
+    inputs: tuple[int, ...]
+    passed_on: float = 0.0  # for a node merged with the one before: its factor on what that one rounds
+
+
+def _steps(graph: Graph) -> list[_Step]:
+    nodes = list(graph.nodes)
+    steps: list[_Step] = []
+    for i, (op, inputs) in graph.steps():
+        if isinstance(op, Scale) and (merged := _merged(nodes[inputs[0]], op)):
+            nodes[i], mere_shift = merged, bool((op.weight == 1).all())
+            factor = steps[inputs[0] - 1].factor if mere_shift else SLACK * merged.op.lipschitz()
+            steps.append(_Step(factor, merged.inputs, op.lipschitz()))
+        else:
+            steps.append(_Step(SLACK * op.lipschitz(), inputs))
+    return steps
+
+
+def _gain(op: Op, like: Tensor) -> float:
+    """How fast the sizes of an operation's terms can grow: for a matrix, Schur's bound on the norm of |W|."""
+    if not isinstance(op, Affine):
+        return op.lipschitz()
+    row_sums = op.spread(like.new_ones(1, *op.in_shape))
+    magnitudes = replace(op, weight=op.weight.abs())
+    column_sums = magnitudes.transpose(Form(like.new_ones(1, *op.shape), op.shape)).coefficients
+    return SLACK * math.sqrt(float(row_sums.max() * column_sums.max()))
+
+
+def _norms(values: Tensor) -> Tensor:
+    return values.flatten(1).norm(dim=1)
 
 
 def _merged(layer: Node, scale: Scale) -> Node | None:

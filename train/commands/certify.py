@@ -46,11 +46,13 @@ def parser() -> Parser:
     add("--norm", choices=["inf", "2", "1"], help="of that ball [inf; lipschitz and each noise have their own]")
     add("--brightness", nargs=2, metavar="B", help="in place of --eps: the range of b in clip(c·x + b), as -0.2 0.2")
     add("--contrast", nargs=2, metavar="C", help="in place of --eps: the range of c, as 0.8 1.2")
+    add("--arithmetic", choices=["float32", "real"], help="certify every float32 run, or real numbers [float32]")
 
     add = result.add_argument_group("Methods exact, smt, lp, crown and ibp, for the network itself").add_argument
     add("--objective", choices=["decide", "margin", "radius"], help="the verdict, least margin or distortion [decide]")
     add("--target", type=int, metavar="CLASS", help="with --objective margin: the one class that it is against [all]")
     add("--solver", choices=["cbc", "highs"], help="[cbc]")
+    add("--trust_solver", type=bool, help="where the proof is slow, accept the MILP's verdict unconfirmed [false]")
     add("--search", choices=["auto", "milp", "branching"], help="the exact method's last stage [auto]")
     add("--attack", type=bool, help="look for counterexamples by gradient descent first [true]")
     add("--timeout", type=number, metavar="SECONDS", help="for each sample; a longer one retries the unknowns [60]")

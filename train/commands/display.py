@@ -80,17 +80,20 @@ def print_results(method: str, entry: dict[str, Any], records: Iterable[Record])
             ]
             print_table((f"{threat_of(method, entry)} radius", "certified", "95% interval"), rows)
     else:
-        counts = ("certified", "falsified", "unknown")
+        unproved = any("unproved" in row for row in totals["by_radius"])
+        counts = ("certified", *["unproved"] * unproved, "falsified", "unknown")
         table = [
             (
                 "as above" if row["radius"] is None else round_down(row["radius"]),
                 share(totals["correct"]),
-                *(share(row[key]) for key in counts),
+                *(share(row.get(key, 0)) for key in counts),
             )
             for row in totals["by_radius"]
         ]
         threat = threat_of(method, entry)
         print_table((threat if threat == LIGHTING else f"{threat} ε", "clean", *counts), table)
+        if unproved:
+            say("The unproved are among the certified. To prove them, use a new --out folder, and no --trust_solver.")
     if "stages" in totals:
         say()
         stages = [(name, str(row["samples"]), f"{row['seconds']:.2f}") for name, row in totals["stages"].items()]

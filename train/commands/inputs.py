@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from certify.certifier import Certifier, at_least_float32, check_labels, device_of, dtype_of, evaluating, pixels
 from certify.errors import InputError
 from certify.exact.pool import fair_share
-from certify.records import Record
+from certify.records import NEW_SETTINGS, Record
 from train.checkpoints import Checkpoint, load_checkpoint
 from train.classes import import_from_here
 from train.commands.parsing import choose_samples
@@ -85,9 +85,14 @@ class Inputs:
 
     def default_folder(self, settings: dict[str, dict[str, Any]]) -> Path:
         """The same for the same command, whatever its time-out, so that it resumes; another for any other."""
-        lasting = {method: {**values, "timeout": None} for method, values in settings.items()}
+        lasting = {method: {**_as_in_format_1(values), "timeout": None} for method, values in settings.items()}
         digest = _sha256(json.dumps(self.fingerprint(lasting)))
         return Path("results") / f"{Path(self.model['name']).stem}-{digest[:8]}"
+
+
+def _as_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the newer settings that have their defaults, so that a command still finds the folder that it had."""
+    return {key: value for key, value in settings.items() if (key, value) not in NEW_SETTINGS.items()}
 
 
 def _is_onnx(path: Path) -> bool:

@@ -32,9 +32,9 @@ class Method:
 
 _SIZES = ("eps", "brightness", "contrast")
 _THREAT = (*_SIZES, "norm")
-_BOUNDS = (*_THREAT, "objective", "target", "attack", "timeout", "seed")
+_BOUNDS = (*_THREAT, "objective", "target", "attack", "timeout", "seed", "arithmetic")
 _LAST_STAGE = {
-    "exact": ("solver", "search", "workers"),
+    "exact": ("solver", "trust_solver", "search", "workers"),
     "smt": ("workers",),
     "lp": ("solver", "workers"),
     "crown": (),
@@ -42,7 +42,7 @@ _LAST_STAGE = {
 }
 _VOTES = ("sigma", "noise", "n", "alpha", "shared_noise", "batch_size", "precision", "compile", "seed")
 METHODS = {name: Method("Verifier", _BOUNDS + own, _SIZES, _THREAT) for name, own in _LAST_STAGE.items()} | {
-    "lipschitz": Method("Lipschitz", ("eps",)),
+    "lipschitz": Method("Lipschitz", ("eps", "arithmetic")),
     "smoothing": Method("Smoothing", (*_VOTES, "n0", "radius", "two_sided"), ("sigma",), ("sigma", "noise")),
     "predict": Method("Predict", _VOTES, ("sigma",), ("sigma", "noise", "n", "alpha")),
 }
@@ -94,6 +94,7 @@ def _inherited(name: str, inputs: Inputs) -> dict[str, Any]:
         if entry["method"] in METHODS and METHODS[entry["method"]].needs == method.needs:
             keys = method.options if entry["method"] == name else method.inherits
             settings |= {key: value for key, value in entry["settings"].items() if key in keys}
+    settings.pop("trust_solver", None)  # only the command line can ask for that
     return {key: value for key, value in settings.items() if value is not None}
 
 

@@ -25,6 +25,7 @@ def _parser() -> Parser:
     parser.add_argument("--out", metavar="FILE", help="write the answer to this file too")
     parser.add_argument("--search", choices=["auto", "milp", "branching"], default="auto", help="the last stage")
     parser.add_argument("--solver", choices=["cbc", "highs"], default="cbc", help="for the MILP")
+    parser.add_argument("--trust_solver", type=bool, default=False, help="accept the MILP's verdict unconfirmed")
     parser.add_argument("--attack", type=bool, default=True, help="look for a counterexample by gradient descent")
     parser.add_argument("--workers", type=count, help="solver processes; by default one for each core")
     parser.add_argument("--seed", type=int, default=0, help="for the attack's random starts")
@@ -61,7 +62,7 @@ def main(argv: list[str]) -> None:
         try:
             alarm.start()
             model = load_onnx(paths[0]).to("cuda" if torch.cuda.is_available() else "cpu")
-            options = {name: args[name] for name in ("search", "solver", "attack", "workers", "seed")}
+            options = {name: args[name] for name in ("search", "solver", "trust_solver", "attack", "workers", "seed")}
             answer = answer_query(model, read_query(paths[1]), deadline=deadline, **options)
         finally:
             alarm.cancel()

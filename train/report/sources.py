@@ -15,7 +15,7 @@ from certify.errors import InputError, first_line
 from certify.records import Record
 from certify.results import SUMMARY, read_records, read_summary
 from certify.smoothing.cohen_log import read_log
-from certify.summary import describe, threat_of
+from certify.summary import describe, grounds, threat_of
 
 Curve = dict[int, float]  # by epoch
 
@@ -53,7 +53,8 @@ class Result:
 
     @property
     def caption(self) -> str:
-        return f"{self.label}: {describe(self.method, self.entry)}; {self.sample}"
+        parts = describe(self.method, self.entry), self.sample, *grounds(self.entry, self.records)
+        return f"{self.label}: " + "; ".join(parts)
 
     def class_name(self, label: int | None) -> str:
         return self.classes[label] if self.classes and label is not None and label < len(self.classes) else str(label)

@@ -12,7 +12,7 @@ from certify.summary import SMOOTHED, confidence_interval, has_stages, round_dow
 from train.report.sources import Curve, Result, Run, Sources
 
 Cell = str | int | float | None
-SHARES = ("clean", "certified", "upper", "low_95", "high_95", "abstained")
+SHARES = ("clean", "certified", "upper", "low_95", "high_95", "abstained", "unproved")
 SOLVERS = ("branching", "lp", "milp", "smt")
 RADII = ("radius", "mean_radius")
 
@@ -60,7 +60,7 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
     threat = None if result.method == "predict" else result.threat
     start = (result.name, result.method, "smoothed" if smoothed else "network", threat, result.status, samples)
     if not result.records:
-        yield (*start, *[None] * 8)
+        yield (*start, *[None] * 9)
         return
     counts, missing = totals(result.method, result.entry, result.records), samples - len(result.records)
     clean, mean = counts["correct"] / samples, None if missing else counts.get("mean_radius")
@@ -69,9 +69,10 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
         upper = None if smoothed else (row["certified"] + row["unknown"] + missing) / samples
         interval = (None, None) if missing else confidence_interval(row["certified"], samples)
         radius = None if row["radius"] is None else float(row["radius"])
-        yield (*start, clean, radius, row["certified"] / samples, upper, *interval, mean, abstained)
+        unproved = None if smoothed else row.get("unproved", 0) / samples
+        yield (*start, clean, radius, row["certified"] / samples, upper, *interval, mean, abstained, unproved)
     if not counts["by_radius"]:
-        yield (*start, clean, *[None] * 6, abstained)
+        yield (*start, clean, *[None] * 6, abstained, None)
 
 
 def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
@@ -107,10 +108,11 @@ def make_tables(sources: Sources) -> list[Table]:
         "Certified accuracy",
         "The network and the smoothed classifier are two classifiers: a certificate holds only for its own. "
         "Upper adds the unknowns to the certified. The 95% interval is Clopper and Pearson's, over the choice of "
-        "samples. In an incomplete result, a missing sample counts as unknown, and not as clean.",
+        "samples. In an incomplete result, a missing sample counts as unknown, and not as clean. Unproved is the "
+        "part of the certified that rests on a trusted solver, or comes from format 1, which only estimated rounding.",
         (
             *("name", "method", "classifier", "threat", "status", "samples", "clean", "radius", "certified", "upper"),
-            *("low_95", "high_95", "mean_radius", "abstained"),
+            *("low_95", "high_95", "mean_radius", "abstained", "unproved"),
         ),
         5,
         [row for result in sources.results for row in _accuracy_rows(result)],
@@ -153,6 +155,7 @@ def narrowed(table: Table) -> Table:
         facts += [
             f"{key.replace('_', ' ')} {first[key]}" for key in ("clean", "abstained", "mean_radius") if first[key]
         ]
+        facts += [f"unproved {first['unproved']}"] if first["unproved"] not in ("", "0.00%") else []
         figures = [
             (
                 f"{row['threat']} {row['radius']}",

@@ -1,4 +1,4 @@
-"""The graph's operations. Each class holds all that is known about one: forward, interval, CROWN, MILP, Lipschitz.
+"""The graph's operations. Each class holds all that is known about one: forward, bounds, rounding and encoding.
 
 Tensors have a leading batch dimension, and shapes leave it out.
 """

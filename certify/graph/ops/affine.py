@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
-from certify.graph.ops.base import Op
+from certify.graph.ops.base import ROUNDOFF, UNDERFLOW, Monotone, Op
 from certify.graph.values import Form, Interval, Shape
 
 Entries = tuple[Tensor, Tensor, Tensor]  # a sparse matrix: rows, columns, values
@@ -43,18 +43,45 @@ class Affine(Op):
         centre, radius = self.forward(lower + radius), self.apply(radius, self.weight.abs())
         return Interval(centre - radius, centre + radius)
 
-    def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
-        size = self.apply(x[0].magnitude, self.weight.abs(), None if self.bias is None else self.bias.abs())
-        size += 1e-30  # float32 loses all of a number much smaller than this
-        if isinstance(self, Dense | Conv):
-            size *= self._repetition
-        return self.apply(variances[0], self.weight.square()).addcmul_(size, size)
+    def spread(self, *distance: Tensor) -> Tensor:
+        return self.apply(distance[0], self._magnitudes)
+
+    def size(self, *x: Interval) -> Tensor:
+        bias = None if self.bias is None else _lifted(self.bias.abs())
+        return self.apply(_lifted(x[0].magnitude), self._magnitudes, bias)
 
     @cached_property
-    def _repetition(self) -> Tensor:
-        """Equal terms, as in pooling over a flat region, all round one way: n of them by up to n / 2 roundoffs."""
-        rows = self.weight.detach().abs().flatten(1)
-        return (((rows == rows.amax(1, keepdim=True)) & (rows > 0)).sum(1).max() / 32).clamp(min=1)
+    def _magnitudes(self) -> Tensor:
+        return _lifted(self.weight.detach().abs())
+
+
+def _lifted(magnitude: Tensor) -> Tensor:
+    """Raised so that one roundoff of it covers the loss of a subnormal number. Zero stays zero."""
+    return magnitude.add(magnitude.sign(), alpha=2 * UNDERFLOW / ROUNDOFF)
+
+
+class WeightedSum(Affine):
+    """An affine operation whose outputs are long sums, which a run may add up in any order."""
+
+    # Apart from the additions: the weight, the product, and for a mean a reciprocal and a product with it.
+    _PER_TERM = 4
+
+    @property
+    def roundoffs(self) -> int:
+        return self.weight[0].numel() + self._PER_TERM
+
+    def float32_error(self, size: Tensor, y: Interval, *x: Interval) -> Tensor:
+        # Adding a zero is exact, and most ReLUs are off.
+        additions = self.apply((x[0].magnitude > 0).float(), self._nonzero).to(size.dtype)
+        # No partial sum passes the total of the positive terms, or that of the negative ones.
+        partial_sum = (size + y.magnitude) / 2
+        first_order = ROUNDOFF * (additions * partial_sum + self._PER_TERM * size)
+        underflow = (additions + size.sign()) * UNDERFLOW
+        return (first_order + underflow) / max(0.0, 1 - self.roundoffs * ROUNDOFF)
+
+    @cached_property
+    def _nonzero(self) -> Tensor:
+        return (self.weight != 0).float()
 
 
 def _numbered(shape: Shape, like: Tensor) -> Tensor:
@@ -62,7 +89,7 @@ def _numbered(shape: Shape, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Dense(Affine):
+class Dense(WeightedSum):
     """A matrix applied along the last dimension."""
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -80,7 +107,7 @@ class Dense(Affine):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Conv(Affine):
+class Conv(WeightedSum):
     """A 2-D convolution with zero padding. `bias` has the shape (channels, 1, 1)."""
 
     stride: Shape
@@ -148,6 +175,10 @@ class Scale(Affine):
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return x * weight if bias is None else torch.addcmul(bias, x, weight)
 
+    @property
+    def roundoffs(self) -> int:
+        return 12 + self.joined_terms  # enough for batch norm, whose run works out its factor and shift in float32
+
     def transpose(self, form: Form) -> Form:
         return form.with_coefficients(form.coefficients * form.select_constant(self.weight))
 
@@ -160,7 +191,7 @@ class Scale(Affine):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gather(Affine):
+class Gather(Monotone, Affine):
     """Each output copies the input at its flat `index`; where `weight` is 0 it is padding, with the value `bias`."""
 
     index: Tensor
@@ -168,6 +199,10 @@ class Gather(Affine):
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         copies = x.flatten(1)[:, self.index] * weight
         return copies if bias is None else copies + bias
+
+    @property
+    def roundoffs(self) -> int:
+        return 0 if self.bias is None else 1  # float32 may not hold the padding's value
 
     def transpose(self, form: Form) -> Form:
         rows = (form.dense().coefficients * self.weight).flatten(1)

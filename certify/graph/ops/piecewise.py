@@ -71,10 +71,15 @@ class ReLU(Piecewise, Monotone):
     def forward(self, *x: Tensor) -> Tensor:
         return F.leaky_relu(x[0], self.slope) if self.slope else x[0].relu()
 
-    def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
-        # A unit that is off by far more than any rounding error passes none on.
-        off = (x[0].upper < 0) & (x[0].upper.square() > 1e-8 * variances[0])
-        return torch.where(off, variances[0] * self.slope**2, variances[0])
+    def spread(self, *distance: Tensor) -> Tensor:
+        return distance[0]
+
+    def size(self, *x: Interval) -> Tensor:
+        return self.interval(*x).magnitude if self.slope else x[0].upper.relu()
+
+    @property
+    def roundoffs(self) -> int:
+        return 2 if self.slope else 0
 
     def lipschitz(self) -> float:
         return 1.0
@@ -139,8 +144,8 @@ class MaxMin(Piecewise, Monotone):
         a, b = x[0].chunk(2, 1)
         return torch.cat([torch.maximum(a, b), torch.minimum(a, b)], 1)
 
-    def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
-        return torch.cat([torch.maximum(*variances[0].chunk(2, 1))] * 2, 1)
+    def spread(self, *distance: Tensor) -> Tensor:
+        return torch.cat([torch.maximum(*distance[0].chunk(2, 1))] * 2, 1)
 
     def lipschitz(self) -> float:
         return 1.0
@@ -190,8 +195,8 @@ class MaxPool(Piecewise, Monotone):
     def forward(self, *x: Tensor) -> Tensor:
         return F.max_pool2d(x[0], self.kernel, self.stride, self.padding, self.dilation, self.ceil_mode)
 
-    def variance(self, x: list[Interval], variances: list[Tensor]) -> Tensor:
-        return self.forward(*variances)
+    def spread(self, *distance: Tensor) -> Tensor:
+        return self.forward(*distance)
 
     def lipschitz(self) -> float:
         readers = self.windows.flatten().bincount(minlength=prod(self.in_shape))[: prod(self.in_shape)]

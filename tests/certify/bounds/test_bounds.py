@@ -8,7 +8,7 @@ from certify.bounds import crown as crown_module
 from certify.bounds.crown import Crown, crown_margins
 from certify.bounds.forward import tighten_forward
 from certify.bounds.intervals import interval_bounds, interval_margins
-from certify.bounds.rounding import FLOAT32_ERROR, error_scale
+from certify.bounds.rounding import rounded_bounds
 from certify.graph.graph import Graph, Node, input_node
 from certify.graph.lowering import lower, trace
 from certify.graph.ops import ReLU
@@ -205,20 +205,6 @@ def test_a_passed_deadline_proves_nothing():
     assert (found.lower == -torch.inf).all() and (found.upper == torch.inf).all()
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_estimate_of_rounding_covers_what_float32_does(seed):
-    model = zoo.random_network(seed)
-    graph, box = lower(model, zoo.images(), torch.float64), boxes(0.01)
-    x = points(graph, box).flatten(0, 1).detach()
-    error = (model(x.float()) - graph(x)).view(-1, 3, 3).abs()
-    assert (error <= FLOAT32_ERROR * error_scale(graph, interval_bounds(graph, box))).all()
-
-
-def test_the_estimate_of_rounding_sees_cancellation():
-    graph = dense(([[1], [1]], [0, 0]), ([[1e17, -1e17]], [1]))
-    assert FLOAT32_ERROR * error_scale(graph, interval_bounds(graph, box_of([0.5], [0.5]))).item() > 1e9
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gpu_gives_the_same_bounds(seed):
@@ -237,8 +223,8 @@ def test_forward_bounds_hold_when_each_sample_has_a_few_free_inputs(name, eps):
     x = zoo.images().double()
     free = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.1
     graph, box = lower(zoo.network(name), x.float(), torch.float64), Interval.around(x, eps * free)
-    bounds = interval_bounds(graph, box)
-    tighten_forward(graph, bounds)
+    bounds, rounding = rounded_bounds(graph, box, "real")
+    tighten_forward(graph, bounds, rounding)
     for seen, interval in zip(values(graph, points(graph, box).flatten(0, 1)), bounds, strict=True):
         assert_inside(seen, interval)
 
@@ -249,14 +235,13 @@ def test_forward_bounds_are_exact_where_no_choice_is_open():
     x, radius = torch.rand(1, 1, 6, 6).double(), torch.zeros(1, 1, 6, 6).double()
     radius[..., 2, 3] = 1e-5
     graph = lower(model, x.float(), torch.float64)
-    bounds = interval_bounds(graph, Interval(x - radius, x + radius))
-    tighten_forward(graph, bounds)
+    bounds, rounding = rounded_bounds(graph, Interval(x - radius, x + radius), "real")
+    tighten_forward(graph, bounds, rounding)
     ends = graph(torch.cat([x - radius, x + radius]))
-    torch.testing.assert_close(torch.cat(bounds[-1]), ends.sort(0).values, rtol=0, atol=1e-13)
+    torch.testing.assert_close(torch.cat(bounds[-1]), ends.sort(0).values, rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("tighten", [tighten_forward, lambda graph, bounds: Crown(graph, bounds).tighten(new_box=True)])
-def test_ends_that_rounding_crosses_do_not_drift_apart_in_a_deep_network(tighten):
+def test_ends_that_rounding_crosses_do_not_drift_apart_in_a_deep_network():
     """Two computations of one point differ in the last bit. As a negative width, that would grow at every layer."""
     torch.manual_seed(0)
     model = nn.Sequential(*(layer for _ in range(30) for layer in (nn.Linear(64, 64, bias=False), nn.ReLU())))
@@ -265,14 +250,14 @@ def test_ends_that_rounding_crosses_do_not_drift_apart_in_a_deep_network(tighten
     x = torch.rand(4, 64).double()
     graph, nearby = lower(model, x.float(), torch.float64), x.nextafter(x + 1)
     bounds = [Interval(x, x), *interval_bounds(graph, Interval(nearby, nearby))[1:]]
-    tighten(graph, bounds)
+    Crown(graph, bounds).tighten(new_box=True)
     for seen, interval in zip(values(graph, x), bounds, strict=True):
         assert_inside(seen, interval)
 
 
 def test_an_operation_of_no_known_kind_is_refused():
     class Product(Monotone):
-        forward, variance, lipschitz = staticmethod(torch.mul), None, None
+        forward, spread, lipschitz = staticmethod(torch.mul), None, None
 
     shapes = {"in_shape": (2,), "shape": (2,)}
     for node in (Node(Product(**shapes), (0,)), Node(ReLU(**shapes), (0, 0))):

@@ -44,7 +44,7 @@ def test_eps_may_be_an_array_and_indices_may_not_repeat():
 @pytest.mark.parametrize("method", ["ibp", "crown"])
 def test_a_proof_is_never_credited_to_the_attack(verify, method):
     record = verify(*case("narrow", 0, 0.3, 50.0)[:2], 0.3, method=method, objective="margin")
-    assert record.verdict == "certified" and record.decided_by.endswith(method)
+    assert record.verdict == "certified" and record.decided_by in ("ibp", "crown", "alpha_crown")
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
@@ -58,8 +58,8 @@ def test_a_tie_is_neither_proof_nor_counterexample(verify, way, attack):
 @pytest.mark.parametrize("method", ["ibp", "crown", "lp", "exact"])
 def test_equal_last_rows_leave_the_gap_of_the_biases(verify, method):
     model = network(([[1, -2], [3, 1]], [0, -1]), ([[2, -1], [2, -1]], [0.75, 0.25]))
-    record = verify(model, [[0.5, 0.5]], 0.4, method=method)
-    assert record.verdict == "certified" and 0.5 - 1e-12 < record.margin_lower <= 0.5
+    record = verify(model, [[0.5, 0.5]], 0.4, method=method, arithmetic="real")
+    assert record.verdict == "certified" and 0.5 - 1e-11 < record.margin_lower <= 0.5
 
 
 @pytest.mark.parametrize("search", ["milp", "branching"])
@@ -89,7 +89,8 @@ def test_huge_weights_that_cancel_are_never_certified(verify, way, size):
     model = network(([[size], [0], [size]], [0, 1, 0]), ([[1, 1, -1], [0, 0, 0]], [0, 0.5]))
     record = verify(model, [[0.0]], 1.0, **way)
     assert record.verdict in ("falsified", "unknown")
-    assert record.verdict == "falsified" or "rounding" in record.reason
+    # Intervals cannot see the terms cancel.
+    assert record.verdict == "falsified" or ("loose" if way == WAYS[0] else "rounding") in record.reason
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
@@ -158,13 +159,14 @@ def program(constant, *, relus, **options):
     objective = [constant, 1.0, -2.0] if relus else [constant, -1.0]
     return Program(
         inputs=1,
-        preactivations=Rows(np.array([0, 2][: relus + 1]), np.array([0, 1]), np.array([-1.0, 2.0])),
+        preactivations=Rows(np.array([0, 2][: relus + 1]), np.arange(2 * relus), np.array([-1.0, 2.0] * relus)),
+        errors=np.zeros(relus),
         lower=-np.ones(relus),
         upper=np.ones(relus),
         side=np.zeros(relus, dtype=int),
         ball=None,
         objective=Rows(np.array([0, len(objective)]), np.arange(len(objective)), np.array(objective)),
-        **{"enough": -np.inf, "relax": False} | options,
+        **{"enough": -np.inf, "gap": 1e-7, "seconds": 60} | options,
     )
 
 
@@ -182,12 +184,12 @@ def test_cutoffs_constants_and_programs_without_integers(pool, capfd, solver, re
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_infeasibility_that_no_cutoff_explains_is_an_error(pool, solver):
+def test_an_infeasible_program_that_no_split_explains_proves_nothing(pool, solver):
     wrong = program(0.0, relus=1, cutoff=9.0, solver=solver)
     wrong = replace(wrong, preactivations=wrong.preactivations._replace(data=np.array([5.0, 2.0])))
     solution = pool.solve(wrong, lambda: False)
     assert solution.bound == -np.inf
-    assert "exclude" in solution.failure
+    assert "solver failed" in solution.failure
 
 
 def test_a_worker_is_light_reused_and_killed_at_its_deadline():

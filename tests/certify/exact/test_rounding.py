@@ -65,6 +65,6 @@ def test_smoothing_refuses_a_file_that_torch_computes_differently(tmp_path, monk
 def test_a_float64_model_is_judged_in_float64(verify):
     model = nn.Linear(1, 2).double()
     model.weight.data, model.bias.data = torch.ones(2, 1).double(), torch.tensor([1e-9, 0.0]).double()
-    assert verify(model, [[0.5]], 0.1, method="smt").verdict == "certified"
+    assert verify(model, [[0.5]], 0.1, method="smt", arithmetic="real").verdict == "certified"
     model.bias.data = model.bias.data.flip(0)
     assert verify(model, [[0.5]], 0.1, method="smt").verdict == "misclassified"

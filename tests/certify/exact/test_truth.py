@@ -164,13 +164,14 @@ def test_smt_agrees_with_enumeration(verify, kind):
 
 
 @pytest.mark.parametrize(("margin", "verdict"), [(1e-9, "certified"), (0.0, "unknown")])
-def test_smt_decides_a_margin_that_the_milp_cannot(verify, margin, verdict):
+def test_real_arithmetic_decides_a_margin_that_float32_cannot(verify, margin, verdict):
     model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 2))  # |x − 0.5| + margin, against 0
     values = [[1.0], [-1.0]], [-0.5, 0.5], [[1.0, 1.0], [0.0, 0.0]], [margin, 0.0]
     for parameter, value in zip(model.parameters(), values, strict=True):
         parameter.data = torch.tensor(value)
-    assert verify(model, [[0.4]], 0.2).verdict == "unknown"
-    assert verify(model, [[0.4]], 0.2, method="smt").verdict == verdict
+    for method in ("exact", "smt"):
+        assert verify(model, [[0.4]], 0.2, method=method).verdict == "unknown"
+        assert verify(model, [[0.4]], 0.2, method=method, arithmetic="real").verdict == verdict
 
 
 def test_smt_states_its_size_limit(verify):

@@ -110,20 +110,24 @@ def test_no_margin_of_a_deep_network_is_steeper_than_its_constant(seed):
 def test_a_linear_models_radius_is_its_true_distance(name, device):
     torch.manual_seed(0)
     model = classifier(AFFINE[name]())
-    logits = model(X).detach().double()
-    y = logits.argmax(1)
-    records = Lipschitz()(model.to(device), X, y)
+    y = model(X).argmax(1)
+    records, rounded = (Lipschitz(arithmetic=kind)(model.to(device), X, y) for kind in ("real", "float32"))
     rows = jacobians(model.cpu().double(), X[:1].double())[0]
+    logits = model(X.double()).detach()
     distances = ((logits.amax(1, keepdim=True) - logits) / (rows[y, None] - rows).norm(dim=-1)).nan_to_num(math.inf)
     distances = distances.amin(1).clamp(max=math.sqrt(72))
     radii = torch.tensor([record.radius for record in records], dtype=torch.float64)
     assert (radii <= distances).all()
-    assert radii.tolist() == pytest.approx(distances.tolist(), abs=1e-4)
+    assert radii.tolist() == pytest.approx(distances.tolist(), abs=1e-7)
+    assert all(
+        0 <= real.radius - record.radius < 1e-4 * (1 + real.radius)
+        for real, record in zip(records, rounded, strict=True)
+    )
 
 
 def test_the_last_layer_counts_by_its_row_differences():
     model = nn.Sequential(nn.ReLU(), two_classes([[100.0, 3.0, 0.0], [100.0, 0.0, 4.0]], [0.0, 0.0]))
-    (record,) = Lipschitz(0.25)(model, torch.tensor([[0.5, 1.0, 0.25]]), torch.tensor([0]))
+    (record,) = Lipschitz(0.25, arithmetic="real")(model, torch.tensor([[0.5, 1.0, 0.25]]), torch.tensor([0]))
     assert 0.399 < record.radius < 2 / 5
     assert record.margin_lower == pytest.approx(2 - 0.25 * 5)
     assert (record.verdict, record.decided_by) == ("certified", "lipschitz")
@@ -162,14 +166,17 @@ def test_rounding_is_covered_and_does_not_explode_with_depth():
         nn.init.orthogonal_(layer.weight)
     model = classifier(nn.Flatten(), *(part for layer in dense for part in (layer, nn.ReLU())))
     graph = lower(model, X, torch.float64)
-    allowed = Constants(graph, X.device).rounding()
-    assert ((model(X) - graph(X.double())).abs() < allowed).all()
+    values, y = graph.propagate(X.double(), lambda node, x: node.op.forward(*x)), torch.zeros(40, dtype=torch.long)
+    allowed = Constants(graph, X.device).rounding(values, y, torch.zeros(40).double(), "float32")
+    error = model(X) - values[-1]
+    assert ((error - error[:, :1]).abs() <= allowed).all()
     assert allowed.max() < 1e-3
 
 
 @pytest.mark.parametrize("eps", [None, 1.58, [1.0, 2.0]])
 def test_settings_rebuild_the_certifier(eps):
-    assert json.loads(json.dumps(Lipschitz(**Lipschitz(eps).settings()).settings())) == {"eps": eps}
+    rebuilt = Lipschitz(**Lipschitz(eps, arithmetic="real").settings())
+    assert json.loads(json.dumps(rebuilt.settings())) == {"eps": eps, "arithmetic": "real"}
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,7 @@ def test_other_weights_a_held_lock_and_foreign_files_are_refused(cli, linear, sa
     assert snapshot() == before
     for name, content, cause in [
         ("exact.jsonl", "{]\n{}\n", "line 1"),
-        ("exact.jsonl", '{"format": 2}\n', "upgrade"),
+        ("exact.jsonl", '{"format": 3}\n', "upgrade"),
         ("summary.json", '{"mine": 1}', "not a summary"),
     ]:
         Path("out", name).write_text(content)
