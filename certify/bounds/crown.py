@@ -1,5 +1,6 @@
 """CROWN: linear bounds substituted back to the input (Zhang et al. 2018), with optimised slopes (Xu et al. 2021)."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from math import inf
@@ -14,7 +15,7 @@ from certify.bounds.ball import Ball
 from certify.bounds.intervals import margin_matrix
 from certify.bounds.rounding import Rounding
 from certify.graph.graph import Graph, Node
-from certify.graph.ops import Add, Affine, Conv, Dense, Piecewise, Relaxation, Reshape, Tuning
+from certify.graph.ops import Add, Affine, Conv, Dense, Piecewise, Relaxation, ReLU, Reshape, Tuning
 from certify.graph.values import Form, Interval
 
 Tunings = dict[int, Tuning]  # by node
@@ -59,12 +60,13 @@ class Crown:
         dtype = form.coefficients.dtype
         weights = self.graph if dtype == self.bounds[0].lower.dtype else self._graph32
         forms, constant = {node: form}, form.coefficients.new_zeros(len(form.coefficients))
+        constant = constant - TINY if self.rounding else constant
         for i in range(node, 0, -1):
             if i not in forms:
                 continue
             form, (op, inputs) = forms.pop(i), self.graph.nodes[i]
-            if not isinstance(op, Reshape):
-                constant = self._less_error(constant, form, i)
+            if self.rounding and dtype == torch.float64 and i not in self._paid_for:
+                constant = constant - _charge(form, self.rounding.errors[i])
             if isinstance(op, Piecewise):
                 tuning = None if tunings is None else tunings.setdefault(i, Tuning())
                 form, gap = op.substitute(form, self._relaxation(i, op, dtype), tuning)
@@ -80,13 +82,21 @@ class Crown:
             self._widest = max(self._widest, form.coefficients.shape[1:].numel())
             for source in inputs:
                 forms[source] = forms[source] + form if source in forms else form
-        return forms[0], self._less_error(constant, forms[0], 0)
+        return forms[0], constant
 
-    def _less_error(self, constant: Tensor, form: Form, node: int) -> Tensor:
-        """Each neuron's error counts by its coefficient. Through these it does not grow with depth, as through |W|."""
-        if self.rounding is None or constant.dtype != torch.float64:
-            return constant
-        return constant - (form.dot(form.coefficients.abs(), self.rounding.errors[node]) + TINY)
+    @cached_property
+    def _paid_for(self) -> set[int]:
+        """Nodes that need no charge of their own. What float64 loses at an exact ReLU is in proportion to the
+        coefficients that it passes on, so the layer before pays for it, unless another reader may cancel those.
+        """
+        nodes = self.graph.nodes
+        readers = Counter(source for node in nodes for source in node.inputs)
+        layers = {i for i, node in self.graph.steps() if isinstance(node.op, Affine) and readers[i] == 1}
+        return {
+            i
+            for i, (op, inputs) in self.graph.steps()
+            if isinstance(op, Reshape) or (isinstance(op, ReLU) and not op.roundoffs and inputs[0] in layers)
+        }
 
     def minimum(self, node: int, form: Form, tunings: Tunings | None = None) -> Tensor:
         form, constant = self.substitute(node, form, tunings)
@@ -94,10 +104,13 @@ class Crown:
 
     def input_minimum(self, form: Form) -> Tensor:
         dtype, rows = form.coefficients.dtype, form.coefficients
+        error = self.rounding.errors[0] if self.rounding and dtype == torch.float64 else None
         if self.ball:
-            return self.ball.to(dtype).minimum(form, self.bounds[0].to(dtype))
+            least = self.ball.to(dtype).minimum(form, self.bounds[0].to(dtype))
+            return least if error is None else least - _charge(form, error)
         if dtype not in self._boxes:
-            self._boxes[dtype] = self.bounds[0].to(dtype)
+            lower, upper = box = self.bounds[0].to(dtype)
+            self._boxes[dtype] = box if error is None else Interval(lower - error, upper + error)
         lower, upper = self._boxes[dtype]
         positive = rows.relu()
         return form.dot(positive, lower) + form.dot(rows - positive, upper)
@@ -188,6 +201,11 @@ class Crown:
 
             found = self.minima(node, len(owner), rows, steps)
             side[owner, neurons] = sign * torch.maximum(sign * side[owner, neurons], found)
+
+
+def _charge(form: Form, errors: Tensor) -> Tensor:
+    """Each neuron's error counts by its coefficient. Through these it does not grow with depth, as through |W|."""
+    return form.dot(form.coefficients.abs(), errors)
 
 
 def _mixing_depth(node: Node, depths: list[int]) -> int:

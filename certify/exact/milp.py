@@ -101,7 +101,7 @@ class Job:
         for target, bound in least.items():
             problem.prove(0, target, problem.lower.new_tensor(bound))
         problem.seconds += max(0.0, self._ended - self._started)
-        return failure
+        return None if self._cancelled else failure  # parts that were called off did not run out of time
 
 
 class Engine(NamedTuple):

@@ -1,11 +1,15 @@
 """Networks whose graph, or whose run in float32, is a little off their real arithmetic."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from certify import InputError, Smoothing, load_onnx
+from certify import InputError, Lipschitz, Smoothing, Verifier, load_onnx
+from certify.bounds.drift import beyond_rounding
+from certify.graph.lowering import lower
 from certify.graph.onnx_export import to_onnx
+from tests.certify.exact.enumeration import case
 from tests.certify.graph.zoo import Call
 
 POOLS = {
@@ -68,3 +72,102 @@ def test_a_float64_model_is_judged_in_float64(verify):
     assert verify(model, [[0.5]], 0.1, method="smt", arithmetic="real").verdict == "certified"
     model.bias.data = model.bias.data.flip(0)
     assert verify(model, [[0.5]], 0.1, method="smt").verdict == "misclassified"
+
+
+WAYS = [
+    *({"method": method} for method in ("ibp", "crown", "lp")),
+    *({"search": "milp", "solver": solver} for solver in ("cbc", "highs")),
+    {"search": "branching"},
+]
+
+
+def lined_up(inputs, spare):
+    """A sum that comes to 1 term by term in float32, and to 1 + (inputs − 1)·2⁻²⁴ or so in real numbers.
+
+    Class 0 needs it to pass a threshold, which it does in real numbers by `spare` of that difference.
+    """
+    total, head = nn.Linear(inputs, 1, bias=False), nn.Linear(1, 2)
+    total.weight.data = torch.tensor([[2.0] + [1.99 * 2.0**-24] * (inputs - 1)])
+    threshold = 1 + (1 - spare) * 0.995 * (inputs - 1) * 2.0**-24
+    head.weight.data, head.bias.data = torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, threshold])
+    return nn.Sequential(total, nn.ReLU(), head), torch.full((1, inputs), 0.75)
+
+
+@pytest.mark.parametrize("way", [*WAYS, {"method": "smt"}], ids=str)
+def test_roundings_that_line_up_are_certified_only_in_real_arithmetic(verify, way):
+    model, x = lined_up(300, spare=0.9)
+    corner = (model[0].weight.detach().numpy() * np.float32(0.5)).cumsum(dtype=np.float32)[-1]
+    assert corner < model[-1].bias[1]
+    record = verify(model, x, 0.25, **way)
+    assert (record.verdict, record.arithmetic) == ("unknown", "float32") and "--arithmetic real" in record.reason
+    record = verify(model, x, 0.25, arithmetic="real", **way)
+    assert (record.verdict, record.arithmetic, record.caveat) == ("certified", "real", None)
+    assert verify(*lined_up(300, spare=2.2), 0.25, **way).verdict == "certified"
+
+
+def test_a_lipschitz_radius_allows_for_roundings_that_line_up():
+    model, x = lined_up(300, spare=0.9)
+    x, y = x - 0.25, torch.tensor([0])
+    (rounded,), (real,) = Lipschitz()(model, x, y), Lipschitz(arithmetic="real")(model, x, y)
+    assert real.verdict == "certified" and rounded.radius is None
+    assert rounded.verdict == "misclassified" or "--arithmetic real" in rounded.reason
+
+
+@pytest.mark.parametrize("search", ["auto", "milp", "branching"])
+@pytest.mark.parametrize("kind", ["narrow", "wide", "overlap"])
+def test_a_search_gives_up_where_only_real_arithmetic_is_robust(verify, kind, search):
+    model, x, _ = case(kind, 0, 0.3, 1e-3)
+    model.append(Call(lambda logits: logits + 4096))  # whose last bit is worth 5e-4
+    record = verify(model, x, 0.3, search=search)
+    assert record.verdict == "unknown" and "--arithmetic real" in record.reason
+    record = verify(model, x, 0.3, search=search, objective="margin")
+    assert record.verdict == "unknown" and record.margin_lower == pytest.approx(1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("search", ["milp", "branching"])
+def test_a_counterexample_is_still_found_beside_a_margin_that_rounding_blurs(verify, search):
+    model, x, _ = case("wide", 0, 0.3, -0.01)
+    assert verify(model.append(Call(lambda logits: logits + 16384)), x, 0.3, search=search).verdict == "falsified"
+
+
+@pytest.mark.parametrize("onnx", [False, True])
+def test_a_wide_layer_that_rounds_much_is_not_refused(tmp_path, onnx):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 2, bias=False)).eval()
+    model[1].weight.data = torch.stack([torch.full((3072,), 1 / 3072), torch.zeros(3072)])
+    model[1].weight.data[0, 5] *= 3
+    x = (torch.arange(41, 250, 13) / 255).view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
+    if onnx:
+        (tmp_path / "net.onnx").write_bytes(to_onnx(model, x[:1]))
+        model = load_onnx(tmp_path / "net.onnx")
+    for image in x[:, None]:  # the first images are what the graph is compared on
+        assert Verifier(0.01, method="ibp")(model, image, torch.tensor([0]))[0].verdict == "certified"
+
+
+@pytest.mark.parametrize(("skew", "refused"), [(1e-6, False), (0.05, True)])
+def test_the_comparison_keeps_its_power_in_a_deep_network(skew, refused):
+    """Carried by intervals, the errors of these layers would excuse any output."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(64, 64, bias=False) for _ in range(8)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    graph, x = lower(nn.Sequential(*layers), torch.rand(2, 64), torch.float64), torch.rand(2, 64).double()
+    assert (beyond_rounding(graph, x, graph(x) + skew) is not None) == refused
+
+
+def test_loose_bounds_are_not_blamed_on_rounding(verify):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(14) for part in (nn.Linear(64, 64), nn.ReLU())), nn.Linear(64, 2))
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    model[-1].bias.data[0] += 20
+    record = verify(model, torch.rand(1, 64), 0.01, method="ibp")
+    assert record.margin_lower < -1e8 and record.reason == "the bounds are too loose"
+
+
+def test_unstable_relus_are_counted_after_tightening(verify):
+    """The second layer computes x − x + 0.1, which intervals cannot see to be positive."""
+    model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1), nn.ReLU(), nn.Linear(1, 2))
+    values = [[1.0], [1.0]], [1.0, 1.0], [[1.0, -1.0]], [0.1], [[-1.0], [0.0]], [0.15, 0.0]
+    for parameter, value in zip(model.parameters(), values, strict=True):
+        parameter.data = torch.tensor(value)
+    assert [verify(model, [[0.5]], 0.4, method=method).unstable_relus for method in ("ibp", "crown")] == [1, 0]

@@ -1,0 +1,34 @@
+"""A short run of the fuzzer. `python -m benchmarks.fuzz` is the long one."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from certify.bounds.rounding import rounded_bounds
+from certify.exact import stages
+from certify.exact.pool import Pool
+from tests.certify.fuzzer import fuzz
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with closing(Pool(1)) as shared:
+        yield shared
+
+
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_no_false_claim(pool, first):
+    verdicts = Counter()
+    for seed in range(first, first + 20):
+        tally, faults = fuzz(seed, pool, count=12)
+        assert not faults
+        verdicts.update(verdict for verdict, _ in tally.elements())
+    assert verdicts["certified"] and verdicts["falsified"] > 40
+
+
+def test_the_fuzzer_notices_when_float32_is_ignored(pool, monkeypatch):
+    monkeypatch.setattr(stages, "rounded_bounds", lambda graph, box, arithmetic: rounded_bounds(graph, box, "real"))
+    assert any(fault.startswith("false") for seed in range(80) for fault in fuzz(seed, pool, count=12)[1])
