@@ -18,11 +18,13 @@ def main() -> None:
     with Verifier(objective="radius") as verifier:
         records = verifier(network, x[list(rows)], y[list(rows)], list(rows))
     seconds = time.perf_counter() - began
-    print_header("Image", "Published", "Proved", "Witness", "Seconds")
+    print_header("Image", "Published", "Proved", "Witness", "Proved for float32", "Seconds")
     for record in records:
-        published, ends = float(rows[record.index]["min_linf"]), (record.radius or 0.0, record.radius_upper or 1.0)
+        published = float(rows[record.index]["min_linf"])
+        ends = record.radius_real or 0.0, record.radius_upper or 1.0  # MIPVerify computes in real arithmetic
         errors += [abs(end - published) for end in ends]
-        print_row([record.index, *(f"{value:.6f}" for value in (published, *ends)), f"{record.seconds:.1f}"])
+        distances = (f"{value:.6f}" for value in (published, *ends, record.radius or 0.0))
+        print_row([record.index, *distances, f"{record.seconds:.1f}"])
     print(f"largest difference {max(errors):.1e}; {seconds:.0f} s in all")
     sys.exit(max(errors) > 1e-4)
 

@@ -23,6 +23,7 @@ class Record:
         index: The sample's position in its data set.
         prediction: None when a smoothed classifier abstains.
         radius: The prediction is proved not to change within this distance, in pixel units.
+        radius_real: For the objective `radius`, the same in real arithmetic, where rounding takes nothing from it.
         radius_upper: The distance of the nearest known counterexample.
         margin_lower: A lower bound on the label's least lead over any other class, within the allowed set.
         margin_upper: The least such lead that was seen at an actual input.
@@ -42,6 +43,7 @@ class Record:
     prediction: int | None
     verdict: Verdict
     radius: float | None = None
+    radius_real: float | None = None
     radius_upper: float | None = None
     margin_lower: float | None = None
     margin_upper: float | None = None

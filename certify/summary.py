@@ -93,7 +93,8 @@ def left_open(record: Record, settings: dict[str, Any]) -> bool:
     if record.verdict in ("unknown", "misclassified"):
         return record.verdict == "unknown"
     if settings.get("objective") == "radius":
-        return record.radius_upper is not None and record.radius_upper - (record.radius or 0) > GAP
+        proved = record.radius_real or record.radius or 0
+        return record.radius_upper is not None and record.radius_upper - proved > GAP
     if settings.get("objective") == "margin" and settings.get("target") != record.label:
         lower, upper = record.margin_lower, record.margin_upper
         return lower is None or upper is None or upper - lower > GAP
@@ -125,6 +126,8 @@ def totals(method: str, entry: dict[str, Any], records: Sequence[Record]) -> dic
         result["by_radius"] = [{"radius": None, **counts, **_unproved(records)}]
     if is_curve(method, entry):
         result["mean_radius"] = math.fsum(r.radius or 0 for r in records if r.prediction == r.label) / samples
+    if any(record.radius_real not in (None, record.radius) for record in records):
+        result["mean_radius_real"] = math.fsum(record.radius_real or 0 for record in records) / samples
     if has_stages(method):
         result["stages"] = stages(records)
     elif all(record.draws is not None for record in records):

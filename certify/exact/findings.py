@@ -90,4 +90,6 @@ def after_second_look(first: Finding, real: Finding) -> Finding:
         return replace(
             real, lower=known.lower, seconds=known.seconds, arithmetic=known.arithmetic, trusted=known.trusted
         )
-    return replace(known, reason=ONLY_REAL if real.verdict == "certified" else real.reason)
+    if real.verdict == "certified":
+        return replace(known, reason=ONLY_REAL, trusted=first.trusted or real.trusted)
+    return replace(known, reason=real.reason)

@@ -6,7 +6,7 @@ from math import inf
 from torch import Tensor
 
 from certify.exact.findings import Finding
-from certify.records import Record, Verdict
+from certify.records import ONLY_REAL, Record, Verdict
 
 PRECISION = 2e-5  # of a least distortion
 
@@ -27,7 +27,7 @@ class Inquiry:
     last: Finding | None = None
     asked: float = inf
     seconds: float = 0.0
-    trusted: bool = False  # whether `proved` is a solver's word
+    trusted: bool = False  # whether a proof rests on a solver's word
 
     def next_eps(self) -> float | None:
         raise NotImplementedError
@@ -39,7 +39,7 @@ class Inquiry:
         self.first, self.last, self.asked = self.first or finding, finding, eps
         self.seconds += finding.seconds
         if finding.verdict == "certified":
-            self.proved, self.trusted = eps, finding.trusted
+            self.proved, self.trusted = eps, self.trusted or finding.trusted
         elif finding.point is not None:
             self.witness, self.distance = finding, min(eps, float((finding.point - x).flatten().norm(self.norm)))
 
@@ -91,10 +91,15 @@ class Descent(Inquiry):
 
 @dataclass
 class Bisection(Inquiry):
-    """Narrows the least distortion down between a proof and a witness, up to `ceiling`, within one time limit."""
+    """Narrows the least distortion down between a proof and a witness, up to `ceiling`, within one time limit.
+
+    That distance is the one of real arithmetic. What float32's rounding leaves of it is looked for afterwards.
+    """
 
     ceiling: float = 1.0
-    doubt: float = inf  # the least ε that was left unknown
+    proved_real: float | None = None
+    blurred: float = inf  # the least ε that holds in real arithmetic alone
+    doubt: float = inf  # the least ε that was left unknown in both
     doubt_above: float = 0.0  # and the largest
     doubter: Finding | None = None
 
@@ -103,36 +108,52 @@ class Bisection(Inquiry):
 
     def note(self, finding: Finding, eps: float, x: Tensor) -> None:
         super().note(finding, eps, x)
-        if finding.verdict == "unknown":
+        if finding.verdict == "certified" or finding.reason == ONLY_REAL:
+            self.proved_real = max(eps, self.proved_real or 0.0)
+        if finding.reason == ONLY_REAL:
+            self.blurred, self.doubter = min(self.blurred, eps), self.doubter or finding
+            self.trusted |= finding.trusted
+        elif finding.verdict == "unknown":
             self.doubt, self.doubt_above, self.doubter = min(self.doubt, eps), max(self.doubt_above, eps), finding
 
     def next_eps(self) -> float | None:
         if not self.first:
             return 0.0
-        if self.prediction != self.label or self.proved is None or self.proved >= self.ceiling or self.limit() <= 0:
+        if self.prediction != self.label or self.proved_real is None or self.limit() <= 0:
             return None
+        real = self.proved_real
+        return self._toward_proof(real) or self._toward_witness(real) or self._toward_float32(real)
+
+    def _toward_proof(self, real: float) -> float | None:
         top = min(self.distance, self.doubt)
-        if top == inf:
-            return min(self.ceiling, max(2 * self.proved, 1 / 128))  # upward, since a large ε costs the most
-        if top - self.proved > PRECISION / 2:
-            return (self.proved + top) / 2
-        # The proofs have ended at a doubt. Look for the nearest witness beyond it.
-        floor = max(self.proved, self.doubt_above)
-        if self.distance == inf:
-            return (
-                min(self.ceiling, floor + max(PRECISION / 2, 3 * (floor - self.proved)))
-                if floor < self.ceiling
-                else None
-            )
-        return (floor + self.distance) / 2 if self.distance - floor > PRECISION / 2 else None
+        if top == inf:  # upward, since a large ε costs the most
+            return min(self.ceiling, max(2 * real, 1 / 128)) if real < self.ceiling else None
+        return (real + top) / 2 if top - real > PRECISION / 2 else None
+
+    def _toward_witness(self, real: float) -> float | None:
+        """Where the proofs have ended at a doubt, the nearest witness lies beyond it."""
+        floor = max(real, self.doubt_above)
+        if self.distance < inf:
+            return (floor + self.distance) / 2 if self.distance - floor > PRECISION / 2 else None
+        step = max(PRECISION / 2, 3 * (floor - real))
+        return min(self.ceiling, floor + step) if floor < self.ceiling else None
+
+    def _toward_float32(self, real: float) -> float | None:
+        """It is enough to know rounding's cost to within a quarter, since that is a worst case itself."""
+        if self.proved is None or self.blurred == inf:
+            return None
+        top = min(self.blurred, self.doubt)
+        return (self.proved + top) / 2 if top - self.proved > max(PRECISION / 2, (real - self.proved) / 4) else None
 
     def record(self) -> Record:
         assert self.last
         if self.witness:
-            return self._record("falsified", self.witness, None)
-        if self.proved is not None and self.proved >= self.ceiling:
-            return self._record("certified", self.last, None)
-        return self._record("unknown", self.doubter or replace(self.last, reason="timeout"), None)
+            record = self._record("falsified", self.witness, None)
+        elif self.proved is not None and self.proved >= self.ceiling:
+            record = self._record("certified", self.last, None)
+        else:
+            record = self._record("unknown", self.doubter or replace(self.last, reason="timeout"), None)
+        return replace(record, radius_real=self.proved_real if self.prediction == self.label else None)
 
 
 def with_margins(record: Record, least: Finding, all_classes: bool) -> Record:

@@ -63,7 +63,8 @@ class Verifier(Certifier):
         contrast: The range of c.
         search: What `exact` does with the samples that bounds leave open. `auto` chooses for each.
         objective: `decide` stops at the margin's sign, `margin` finds its least value, and `radius` the least
-            distortion that changes the prediction. The least margin is that of real arithmetic, whatever the verdict's.
+            distortion that changes the prediction. Both are found in real arithmetic, whatever the certificate's:
+            see `margin_lower` and `radius_real` in the records.
         target: For the objective `margin`, the one class that the margin is against. The verdict covers all classes.
         arithmetic: `float32` covers every float32 run that does the network's operations one by one, with its sums in
             any order. `real` covers the network in real numbers, as papers do.

@@ -102,3 +102,5 @@ def print_results(method: str, entry: dict[str, Any], records: Iterable[Record])
             say(f"{number} left open: {reason}")
     if "mean_radius" in totals:
         say(f"mean certified radius {round_down(totals['mean_radius'])} (0 for a sample that is not correct)")
+    if "mean_radius_real" in totals:
+        say(f"in real arithmetic it is {round_down(totals['mean_radius_real'])}")

@@ -9,6 +9,8 @@ from certify import InputError, Lipschitz, Smoothing, Verifier, load_onnx
 from certify.bounds.drift import beyond_rounding
 from certify.graph.lowering import lower
 from certify.graph.onnx_export import to_onnx
+from certify.records import ONLY_REAL
+from certify.summary import left_open
 from tests.certify.exact.enumeration import case
 from tests.certify.graph.zoo import Call
 
@@ -122,6 +124,19 @@ def test_a_search_gives_up_where_only_real_arithmetic_is_robust(verify, kind, se
     assert record.verdict == "unknown" and "--arithmetic real" in record.reason
     record = verify(model, x, 0.3, search=search, objective="margin")
     assert record.verdict == "unknown" and record.margin_lower == pytest.approx(1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("attack", [False, True])
+def test_a_least_distortion_keeps_its_precision_beside_the_float32_radius(verify, attack):
+    """The margin is 0.3 − x, under logits whose last bit is worth 6e-5, and whose worst case is several times that."""
+    model = under(0.3).append(Call(lambda logits: logits + 512))
+    record = verify(model, [[0.1]], objective="radius", attack=attack)
+    assert record.radius_real == pytest.approx(0.2, abs=2e-5) and record.radius_upper == pytest.approx(0.2, abs=1e-4)
+    assert 0.199 < record.radius < record.radius_real - 6e-5
+    assert not left_open(record, {"objective": "radius"})
+    record = verify(model, [[0.1]], 0.19995, objective="radius", attack=attack)
+    assert (record.verdict, record.reason, record.radius_real) == ("unknown", ONLY_REAL, 0.19995)
+    assert 0.199 < record.radius < 0.19995
 
 
 @pytest.mark.parametrize("search", ["milp", "branching"])
