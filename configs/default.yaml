@@ -12,16 +12,18 @@ model:
     init_args: {sigma: 0.25}
   regularizers:
     - class_path: train.regularizers.L1
-      init_args: {weight: 2e-5}
+      init_args: {weight: 1.5e-5}
     - class_path: train.regularizers.ReluStability
-      init_args: {weight: 1e-3, eps: 0.1, ramp: [0, 4], samples: 16}
+      init_args: {weight: 6e-4, eps: 0.1, ramp: [0, 1]}
     - class_path: train.regularizers.WeightPruning
       init_args: {threshold: 1e-3}
+    - class_path: train.objectives.IBP # a little of it leaves fewer samples on the edge, where proofs are slow
+      init_args: {weight: 0.02, eps: 0.1, ramp: [0, 1], warmup: 0, init: false}
   optimizer:
     class_path: torch.optim.Adam
-    init_args: {lr: 3e-3}
+    init_args: {lr: 6e-3}
 trainer:
-  max_epochs: 20
+  max_epochs: 12
   callbacks:
     - class_path: callbacks.ExactCertification
       init_args: {eps: 0.1, samples: 100, budget: 3.5, timeout: 10, search: milp}
