@@ -104,6 +104,17 @@ def test_fit_and_validate_log_the_true_values_and_keep_records(tmp_path, precisi
     assert [r.verdict for r in records(run.log_dir, "exact", 2)[3:7]] == ["falsified"] * 4
 
 
+@pytest.mark.parametrize(("options", "share"), [({}, 0.4), ({"arithmetic": "real"}, 0.6)])
+def test_the_arithmetic_decides_samples_that_rounding_blurs(tmp_path, options, share):
+    model, eps = Threshold(), 0.3999  # two images lie 0.4 from the boundary
+    model.net[4].bias.data += 4096  # whose last bit is worth 5e-4
+    run = trainer(tmp_path, ExactCertification(eps, **options), LipschitzCertification(eps, **options))
+    (metrics,) = run.validate(model, loader(), verbose=False)
+    assert [metrics[EXACT], metrics["val/lipschitz/certified_acc"]] == pytest.approx([share, share])
+    assert metrics["val/exact/upper_acc"] == pytest.approx(0.6)
+    assert {record.arithmetic for record in records(tmp_path, "exact")} == {options.get("arithmetic", "float32")}
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu(tmp_path):
     run = trainer(tmp_path, exact(), smoothing(), accelerator="cuda", devices=1, precision="16-mixed")

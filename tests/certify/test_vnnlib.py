@@ -1,7 +1,11 @@
 """Queries are read as they are meant, and answered as arithmetic on paper or a grid says."""
 
+import csv
 import gzip
+import os
 import random
+from pathlib import Path
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -35,6 +39,8 @@ def gap(tmp_path_factory):
 ANSWERS = {
     "(>= Y_0 1.01)": "unsat",
     "(>= Y_0 0.99)": "sat",
+    "(<= Y_0 -1e-06)": "unsat",  # a sum of ReLUs, and far less slack than a solver's tolerance
+    "(<= Y_0 -1e-10)": "unsat",
     "(and (>= Y_0 0.6) (>= Y_1 1.5))": "unsat",  # either alone can be met, but Y_0 + Y_1 ≤ 2
     "(and (>= Y_0 0.4) (>= Y_1 1.5))": "sat",
     "(or (and (>= Y_0 0.6) (>= Y_1 1.5)) (<= Y_1 -1))": "unsat",
@@ -165,3 +171,13 @@ def test_written_queries_read_back_to_the_bit():
     assert case.upper.tolist() == [min(value + 1e-8, 1) for value in x.tolist()]
     assert case.targets == [((((0, -1), (1, 1)), 0),), ((((1, 1), (2, -1)), 0),)]
     assert "e-0" not in text.partition("\n")[2]
+
+
+@pytest.mark.skipif("CERTLIGHT_DATA" not in os.environ, reason="needs the reference data")
+def test_no_instance_of_cora_is_refused_for_its_rounding(tmp_path):
+    folder = Path(os.environ["CERTLIGHT_DATA"], "vnncomp2025/cora")
+    for row in csv.DictReader((folder / "verdicts.csv").read_text().splitlines()):
+        (tmp_path / "net.onnx").write_bytes(gzip.decompress((folder / row["onnx"]).read_bytes()))
+        model, query = certify.load_onnx(tmp_path / "net.onnx"), read_query(folder / row["vnnlib"])
+        answer = answer_query(model, query, deadline=monotonic() + 0.4, workers=1)
+        assert answer.verdict in (row["verdict"], "timeout")

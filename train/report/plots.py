@@ -22,6 +22,7 @@ from certify.summary import (
     STAGES,
     broken_at,
     describe,
+    grounds,
     has_stages,
     is_curve,
     reported_radii,
@@ -112,12 +113,13 @@ def _line(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
 
 
 def _run_caption(runs: list[Run], smoothed: bool) -> list[str]:
-    return [
-        f"{run.label}, {result.method}: {describe(result.method, result.entry)}; {result.samples} validation samples"
-        for run in runs
-        for result in run.latest
-        if smoothed or result.method not in SMOOTHED
-    ]
+    lines = []
+    for run in runs:
+        for result in (result for result in run.latest if smoothed or result.method not in SMOOTHED):
+            records = [record for epoch in run.certified[result.method].values() for record in epoch.records]
+            parts = describe(result.method, result.entry), f"{result.samples} validation samples"
+            lines.append(f"{run.label}, {result.method}: " + "; ".join([*parts, *grounds(result.entry, records)]))
+    return lines
 
 
 def _training(runs: list[Run]) -> Iterator[Plot]:

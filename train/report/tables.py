@@ -82,6 +82,8 @@ def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
         for epoch, result in epochs.items():
             for name, value in _tracked(result).items():
                 curves.setdefault((method, name), {})[epoch] = value
+            if unproved := fmean(record.caveat is not None for record in result.records):
+                curves.setdefault((method, "unproved"), {})[epoch] = unproved
     return curves
 
 

@@ -1,0 +1,80 @@
+"""What the first release wrote still opens and resumes, and its certificates never pass for proofs."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+RUN = Path("runs/recipe/version_0")
+RESULTS = Path("results/last-37c4aa00")
+CERTIFY = ("certify", RUN / "checkpoints/last.ckpt", "--data", "data.npz")
+OLD = "of format 1, which estimated rounding and believed solvers"
+
+
+def column(records, name):
+    return [record[name] for record in records]
+
+
+def table(name):
+    return list(csv.DictReader(Path(f"report/{name}.csv").read_text(encoding="utf-8-sig").splitlines()))
+
+
+def exact_totals(folder):
+    (totals,) = json.loads(Path(folder, "summary.json").read_text())["methods"]["exact"]["totals"]["by_radius"]
+    return totals
+
+
+def test_the_checkpoint_gets_the_verdicts_that_it_had_now_with_proof(cli, rows):
+    out = cli(*CERTIFY, "--out", "new").out
+    for method in ("exact", "lipschitz", "smoothing"):
+        old, new = rows(RESULTS / f"{method}.jsonl"), rows(f"new/{method}.jsonl")
+        assert column(new, "verdict") == column(old, "verdict")
+        assert column(new, "radius") == pytest.approx(column(old, "radius"), abs=1e-4)
+    assert "not proved" not in out and "unproved" not in exact_totals("new")
+
+
+def test_a_complete_folder_opens_whole_under_its_default_name(cli, rows):
+    before = {path: rows(path) for path in RESULTS.glob("*.jsonl")}
+    out = cli(*CERTIFY).out
+    assert f"Results are in {RESULTS}" in out and f"not proved: 7 certificates {OLD}" in out
+    assert "float32" not in out
+    for path, old in before.items():
+        for was, now in zip(old, rows(path), strict=True):
+            assert now == now | was | {"format": 2}
+    assert len(list(RESULTS.glob("counterexamples/*"))) == 5
+    assert out == cli(*CERTIFY).out  # written again in format 2, they are as unproved as before
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "real"])
+def test_a_cut_off_folder_resumes_and_counts_its_old_certificates_apart(cli, rows, arithmetic):
+    path = RESULTS / "exact.jsonl"
+    old = rows(path)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:5]))
+    cli(*CERTIFY, "--method", "exact", "--arithmetic", arithmetic, "--out", RESULTS)
+    assert column(rows(path), "verdict") == column(old, "verdict")
+    assert column(rows(path), "arithmetic") == ["estimated"] * 5 + [arithmetic] * 7
+    totals = exact_totals(RESULTS)
+    assert (totals["certified"], totals["unproved"]) == (7, column(old[:5], "verdict").count("certified"))
+
+
+def test_the_report_marks_old_certificates_in_runs_and_results(cli):
+    assert OLD in cli("report", "runs", "results", "--out", "report").out
+    deterministic = [row for row in table("accuracy") if row["classifier"] == "network"]
+    assert deterministic and all(row["unproved"] == row["certified"] for row in deterministic)
+    by_epoch = {
+        name: {
+            row["epoch"]: row["value"] for row in table("epochs") if (row["method"], row["metric"]) == ("exact", name)
+        }
+        for name in ("certified_acc", "unproved")
+    }
+    assert by_epoch["unproved"] == {epoch: share for epoch, share in by_epoch["certified_acc"].items() if float(share)}
+    assert OLD in Path("report/report.html").read_text(encoding="utf-8")
+
+
+def test_the_run_trains_on_and_only_its_old_epochs_are_unproved(cli, rows):
+    cli("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt", "--data.source", "data.npz", "--trainer.max_epochs", 3)
+    assert set(column(rows(RUN / "certificates/epoch_002/exact.jsonl"), "arithmetic")) == {"float32"}
+    cli("report", "runs", "--out", "report")
+    epochs = {row["epoch"] for row in table("epochs") if (row["method"], row["metric"]) == ("lipschitz", "unproved")}
+    assert epochs == {"0", "1"}
