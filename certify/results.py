@@ -131,6 +131,8 @@ class ResultFolder:
         for key, what in (("model", "other weights"), ("data", "other data or other samples of it")):
             if found[key]["sha256"] != self.summary[key]["sha256"]:
                 raise InputError(f"{self.path} holds results for {what} ({found[key]['name']}); {_ELSEWHERE}")
+        if found["model"].get("options_sha256") not in (None, self.summary["model"].get("options_sha256")):
+            raise InputError(f"{self.path} holds results for these weights in a network of other options; {_ELSEWHERE}")
         self.summary["methods"] = found["methods"]
         for method, settings in self._settings.items():
             if method in found["methods"]:

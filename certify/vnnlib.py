@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, product
-from math import inf, isfinite, nextafter, prod
+from math import inf, nextafter, prod
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, NamedTuple
@@ -35,12 +36,27 @@ Variable = tuple[str, int]  # ("X", 3)
 Linear = dict[Variable | None, Any]  # exact, so that no box is rounded to nothing; the constant is under None
 
 
+class End(NamedTuple):
+    """One end of an input's range, exactly. Tuples order as the ends do; `rounded` comes first only for speed."""
+
+    rounded: float
+    value: Fraction | float
+    step: int = 0  # ±1 for a strict comparison, whose end lies just above or below `value`
+
+    def __float__(self) -> float:
+        """A strict end moves to the next float64, so that no tie is `sat`."""
+        return self.step * _above(self.step * self.rounded) if self.step else self.rounded
+
+
+_NO_RANGE = End(-inf, -inf), End(inf, inf)
+
+
 class Bound(NamedTuple):
-    """lower ≤ X_index ≤ upper."""
+    """lower ≤ X_input ≤ upper."""
 
     input: int
-    lower: float
-    upper: float
+    lower: End
+    upper: End
 
 
 class Term(NamedTuple):
@@ -50,6 +66,7 @@ class Term(NamedTuple):
     constant: float
 
 
+Ranges = dict[int, tuple[End, End]]  # by input
 Conjunction = tuple[Bound | Term, ...]
 _TRUE, _FALSE = Term((), -1.0), Term((), 1.0)
 
@@ -93,6 +110,25 @@ class Answer:
 def _decimal(value: float) -> str:
     """Reads back as the same float64. SMT-LIB has no exponents."""
     return np.format_float_positional(float(value), trim="0")
+
+
+class _Number(sexpdata.Symbol):
+    """A numeral, as it was written."""
+
+    def exact(self) -> Fraction:
+        value = Decimal(self)
+        if not value.is_finite() or (value and not -400 < value.adjusted() < 308):
+            raise InputError(f"{_quote(self)} is a number that is not finite, or that float64 cannot hold")
+        return Fraction(value)
+
+
+class _Parser(sexpdata.Parser):
+    def atom(self, token: str) -> sexpdata.Symbol:
+        try:
+            float(token)
+        except ValueError:
+            return sexpdata.Symbol(token)
+        return _Number(token)
 
 
 def _quote(expression: Any) -> str:
@@ -150,10 +186,8 @@ class _Reader:
         return [[(_atom(_sum([(s, left), (-s, right)]), name in ("<", ">"), expression),)] for s in signs]
 
     def linear(self, expression: Any) -> Linear:
-        if isinstance(expression, int | float):
-            if not isfinite(expression):
-                raise InputError(f"{expression} is a number that is not finite")
-            return {None: Fraction(str(expression))}
+        if isinstance(expression, _Number):
+            return {None: expression.exact()}
         if isinstance(expression, sexpdata.Symbol):
             if str(expression) not in self.variables:
                 raise InputError(f"{_quote(expression)} is neither a number nor declared; add its declare-const")
@@ -182,14 +216,19 @@ class _Reader:
         inputs, outputs = self.count("X"), self.count("Y")
         # Most assertions are bounds that all alternatives share: keep them out of the product.
         (shared,) = _multiplied([factor for factor in self.asserted if len(factor) == 1])
-        whole = _narrowed(np.full(inputs, -inf), np.full(inputs, inf), shared)
+        whole = _narrowed({}, shared)
         always = [atom for atom in shared if isinstance(atom, Term)]
         targets: dict[frozenset[Bound], dict[tuple[Term, ...], None]] = {}
         for atoms in _multiplied([factor for factor in self.asserted if len(factor) != 1]):
             terms = tuple(dict.fromkeys(always + [atom for atom in atoms if isinstance(atom, Term)]))
             targets.setdefault(frozenset(a for a in atoms if isinstance(a, Bound)), {})[terms or (_TRUE,)] = None
-        cases = [Case(*_narrowed(*whole, tuple(bounds)), list(terms)) for bounds, terms in targets.items()]
-        cases = [case for case in cases if (case.lower <= case.upper).all()]
+        cases, box = [], np.tile([-inf, inf], (inputs, 1))
+        if _is_inhabited(whole):
+            box = _rounded(box, whole)
+            for bounds, alternatives in targets.items():
+                if _is_inhabited(ranges := _narrowed(whole, tuple(bounds))):
+                    lower, upper = _rounded(box, ranges).T
+                    cases.append(Case(lower, upper, list(alternatives)))
         for case in cases:
             for side, values in (("lower", case.lower), ("upper", case.upper)):
                 if len(free := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
@@ -213,9 +252,9 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
     if len(variables) > 1:
         raise InputError(f"{_quote(expression)} relates an input to another variable; only boxes are supported")
     (((_, number), factor),) = variables.items()
-    edge = float(constant / abs(factor))
-    edge = (_above(edge) if strict else edge) + 0.0
-    return Bound(number, -inf, 0.0 - edge) if factor > 0 else Bound(number, edge, inf)
+    edge = -constant / Fraction(factor)
+    end = End(float(edge), edge, 0 if not strict else -1 if factor > 0 else 1)
+    return Bound(number, _NO_RANGE[0], end) if factor > 0 else Bound(number, end, _NO_RANGE[1])
 
 
 def _above(value: float) -> float:
@@ -228,16 +267,31 @@ def _multiplied(factors: list[list[Conjunction]]) -> list[Conjunction]:
     return [tuple(chain.from_iterable(choice)) for choice in product(*factors)]
 
 
-def _narrowed(lower: np.ndarray, upper: np.ndarray, atoms: Conjunction) -> tuple[np.ndarray, np.ndarray]:
-    lower, upper = lower.copy(), upper.copy()
+def _narrowed(ranges: Ranges, atoms: Conjunction) -> Ranges:
+    """What `atoms` leave of the ranges of the inputs that they name."""
+    narrowed: Ranges = {}
     for i, low, high in (atom for atom in atoms if isinstance(atom, Bound)):
-        lower[i], upper[i] = max(lower[i], low), min(upper[i], high)
-    return lower, upper
+        lower, upper = narrowed.get(i) or ranges.get(i, _NO_RANGE)
+        narrowed[i] = max(lower, low), min(upper, high)
+    return narrowed
+
+
+def _is_inhabited(ranges: Ranges) -> bool:
+    return all(lower <= upper for lower, upper in ranges.values())
+
+
+def _rounded(box: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """A copy of `box` with these `ranges`. One that holds no float64 becomes the nearest point, and is not lost."""
+    box = box.copy()
+    for i, (lower, upper) in ranges.items():
+        low, high = float(lower), float(upper)
+        box[i] = (low, high) if low <= high else upper.rounded
+    return box
 
 
 def parse_query(text: str) -> Query:
     try:
-        commands = sexpdata.parse(text, nil=None, true=None)
+        commands = _Parser(text).parse()
     except Exception as error:  # sexpdata's errors share no narrower class
         raise InputError(f"it is not VNN-LIB, or is cut short: {first_line(error)[:80]}") from None
     reader = _Reader()

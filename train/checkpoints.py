@@ -30,6 +30,7 @@ class Checkpoint:
         sigma, noise: What it was trained with.
         data: The run's data module: its `class_path` and `init_args`, and under `data` a name for it.
         trained_on: What `ImageData` recorded of the training images.
+        arguments: What the network's class was given.
     """
 
     network: nn.Module
@@ -39,6 +40,7 @@ class Checkpoint:
     data: dict[str, Any] | None = None
     trust: bool = False
     trained_on: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: str | Path, trust: bool = False) -> Any:
@@ -80,17 +82,20 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | Non
         raise InputError(f"{path} holds a {type(saved).__name__}; give a checkpoint or a state dict")
     run = saved.get(KEY, {})
     config = run.get("config") or {}
-    module = _network(path, saved, config.get("model", {}).get("network"), network, trust)
+    spec = _network(path, saved, config.get("model", {}).get("network"), network, trust)
+    with torch.random.fork_rng([]):
+        module = build(spec)
     _load_weights(path, module, saved)
     states = saved.get("callbacks")
     states = states.values() if isinstance(states, Mapping) else ()
     tracked = [state[KEY] for state in states if isinstance(state, Mapping) and KEY in state]
     if data := config.get("data"):
         data = data | {"data": data["init_args"]["source"] if data["class_path"] in OWN_DATA else data["class_path"]}
-    return Checkpoint(module.eval(), tracked, run.get("sigma"), run.get("noise"), data, trust, saved.get(SEEN, {}))
+    training = run.get("sigma"), run.get("noise"), data, trust, saved.get(SEEN, {})
+    return Checkpoint(module.eval(), tracked, *training, {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})})
 
 
-def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None, trust: bool) -> nn.Module:
+def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None, trust: bool) -> dict[str, Any]:
     # A user's LightningModule keeps its arguments here, and its class too if LightningCLI built it.
     hparams = dict(saved.get("hyper_parameters") or {})
     arguments = {name: value for name, value in hparams.items() if not name.startswith("_")}
@@ -109,8 +114,7 @@ def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None,
         raise InputError(f"{path} does not name its network; give the class, as in --network my_module.MyNetwork")
     if not issubclass(resolve(spec["class_path"]), nn.Module):
         raise InputError(f"{spec['class_path']} is not a torch.nn.Module; give a network's class")
-    with torch.random.fork_rng([]):
-        return build(spec)
+    return spec
 
 
 def _load_weights(path: str | Path, module: nn.Module, saved: Mapping) -> None:

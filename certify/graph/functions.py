@@ -206,10 +206,14 @@ def batch_norm(
     def per_channel(value: Any) -> Tensor:
         return b.constant(value).view(-1, *[1] * (len(size) - 2))
 
-    factor = (per_channel(running_var) + eps).rsqrt() * (1 if weight is None else per_channel(weight))
-    # Two steps, so that the bound on rounding errors sees a large mean cancel.
+    gain, shift = per_channel(1 if weight is None else weight), None if bias is None else per_channel(bias)
+    factor = (per_channel(running_var) + eps).rsqrt()
+    # Steps of their own, so that the bound on rounding sees a large mean cancel, and a subnormal gain vanish.
     centred = b.scale(input, shift=-per_channel(running_mean))
-    return b.scale(centred, factor, None if bias is None else per_channel(bias))
+    subnormal = (gain != 0) & (gain.abs() < torch.finfo(torch.float32).tiny)
+    if b.dtype == torch.float64 and subnormal.any():  # a graph for training proves nothing, and must not wait
+        centred, factor = b.scale(centred, torch.where(subnormal, factor, 1)), torch.where(subnormal, 1, factor)
+    return b.scale(centred, factor * gain, shift)
 
 
 @rule("max_pool2d")

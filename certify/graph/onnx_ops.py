@@ -17,6 +17,11 @@ from certify.errors import UnsupportedError
 Attributes = dict[str, Any]
 
 
+def _float32(default: float) -> float:
+    """An attribute is a float32, also when it is left at its default."""
+    return float(torch.tensor(default, dtype=torch.float32))
+
+
 def _listed(a: Attributes, name: str, tensor: Tensor | None) -> list[int]:
     """Later opsets pass as an input what earlier ones had as an attribute."""
     return list(a.get(name, []) if tensor is None else tensor.flatten().tolist())
@@ -71,9 +76,9 @@ def average_pool(a: Attributes, x: Tensor) -> Tensor:
         return F.avg_pool2d(x, kernel, strides, before, ceil, whole)
     if ceil:
         raise UnsupportedError("with uneven padding and ceil_mode")
-    ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype)
+    ones = torch.ones(1, 1, *x.shape[2:], dtype=torch.float64)  # in float32, a share of 2/3 would be another function
     mean, share = (F.avg_pool2d(F.pad(t, _sides(before, after)), kernel, strides) for t in (x, ones))
-    return mean if whole else mean / share
+    return mean if whole else (mean / share).to(x.dtype)
 
 
 def gemm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -157,7 +162,16 @@ def clip(a: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 
 def batch_norm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    return F.batch_norm(x, mean, variance, weight, bias, bool(a.get("training_mode")), eps=a.get("epsilon", 1e-5))
+    eps = a.get("epsilon", _float32(1e-5))
+    return F.batch_norm(x, mean, variance, weight, bias, bool(a.get("training_mode")), eps=eps)
+
+
+def sum_(a: Attributes, *x: Tensor) -> Tensor:
+    """More than two terms are one sum, which a runtime may take in any order."""
+    if len(x) <= 2:
+        return sum(x[1:], x[0])
+    shape = torch.broadcast_shapes(*(term.shape for term in x))
+    return torch.stack([term.expand(shape) for term in x], -1).sum(-1)
 
 
 def dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Any = None) -> Tensor:
@@ -195,7 +209,7 @@ OPERATORS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     ),
     "GlobalMaxPool": lambda a, x: x.amax(list(range(2, x.dim())), True),
     "Identity": lambda a, x: x,
-    "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", 0.01)),
+    "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", _float32(0.01))),
     "MatMul": lambda a, x, y: x @ y,
     "Max": lambda a, *x: reduce(torch.maximum, x),
     "MaxPool": max_pool,
@@ -214,7 +228,7 @@ OPERATORS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "Split": split,
     "Squeeze": squeeze,
     "Sub": lambda a, x, y: x - y,
-    "Sum": lambda a, *x: sum(x[1:], x[0]),
+    "Sum": sum_,
     "Tile": lambda a, x, repeats: x.repeat(repeats.tolist()),
     "TopK": top_k,
     "Transpose": lambda a, x: x.permute(a.get("perm", list(range(x.dim()))[::-1])),

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -140,8 +141,9 @@ def load_inputs(args: Namespace, device: torch.device) -> Inputs:
         "samples": len(indices),
         "classes": label_names(checkpoint, source),
     }
+    model = {"name": args.model, "sha256": weights, "options_sha256": _sha256(*_options(checkpoint))}
     checkpoint.network.to(device)
-    return Inputs(checkpoint, images, y, indices, {"name": args.model, "sha256": weights}, data)
+    return Inputs(checkpoint, images, y, indices, model, data)
 
 
 def _identity(network: nn.Module) -> Iterable[str | Tensor]:
@@ -156,6 +158,19 @@ def _identity(network: nn.Module) -> Iterable[str | Tensor]:
         for name, value in vars(module).items() if classes else ():
             if name not in common and isinstance(value, int | float | str | list | tuple | dict | np.ndarray | Tensor):
                 yield from (name, value if isinstance(value, Tensor) else _printed(value))
+
+
+def _options(checkpoint: Checkpoint) -> Iterable[str]:
+    """What `_identity` misses: the class's arguments, options that a layer does not print, and functions as attributes.
+
+    This is a hash of its own, so that folders of format 1, which lack it, still open.
+    """
+    yield json.dumps(checkpoint.arguments, sort_keys=True, default=_printed)
+    for module in checkpoint.network.modules():
+        for name, value in sorted(vars(module).items()):
+            plain = isinstance(value, int | float | str | tuple | None) and not name.startswith("_")
+            if (plain and name != "training") or inspect.isroutine(value) or isinstance(value, partial):
+                yield from (name, _printed(value))
 
 
 def _printed(value: object) -> str:

@@ -186,3 +186,12 @@ def test_unstable_relus_are_counted_after_tightening(verify):
     for parameter, value in zip(model.parameters(), values, strict=True):
         parameter.data = torch.tensor(value)
     assert [verify(model, [[0.5]], 0.4, method=method).unstable_relus for method in ("ibp", "crown")] == [1, 0]
+
+
+def test_a_subnormal_gain_of_batch_norm_may_be_flushed_to_zero(verify):
+    norm, louder, head = nn.BatchNorm1d(1).eval(), nn.Linear(1, 1, bias=False), nn.Linear(1, 2)
+    norm.weight.data[0], norm.running_var[0], louder.weight.data[0] = 1.1e-38, 0, 1e18
+    head.weight.data, head.bias.data = torch.tensor([[1e18], [0.0]]), torch.tensor([0.0, 1.0])
+    model, x = nn.Sequential(norm, louder, head), torch.tensor([[0.9]])
+    assert verify(model, x, 0.05, arithmetic="real").verdict == "certified"
+    assert verify(model, x, 0.05).verdict == Lipschitz()(model, x, torch.tensor([0]))[0].verdict == "unknown"

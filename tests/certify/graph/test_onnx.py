@@ -266,3 +266,34 @@ def test_every_reference_file():
                 assert_as_the_runtime(path)
         else:
             assert_as_the_runtime(path)
+
+
+ONES = torch.ones(1, 1, 4, 4, dtype=torch.float64)
+UNEVEN = {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "expected"),
+    [
+        (node("AveragePool", ["x"], ["y"], **UNEVEN), ONES, 1.0),
+        (node("LeakyRelu", ["x"], ["y"]), -ONES, -float(np.float32(0.01))),
+        (
+            node("BatchNormalization", ["x", "one", "zero", "zero", "zero"], ["y"]),
+            ONES,
+            float(np.float32(1e-5)) ** -0.5,
+        ),
+    ],
+)
+def test_constants_that_a_file_implies_are_right_in_real_arithmetic(save, operator, x, expected):
+    model = certify.load_onnx(save([operator], (1, 1, 4, 4), one=np.float32([1]), zero=np.float32([0])))
+    assert model.graph(x).flatten().tolist() == pytest.approx([expected] * model.graph(x).numel(), rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("certifier", [certify.Verifier(0.1, method="crown"), certify.Lipschitz()])
+def test_a_sum_of_many_inputs_may_be_taken_in_any_order(save, certifier):
+    """Between a large number and its negative, all the small terms would be lost."""
+    nodes = [node("Add", ["x", "large"], ["a"]), node("Neg", ["a"], ["b"]), node("Sum", ["a", "b", *"x" * 100], ["s"])]
+    nodes.append(node("Gemm", ["s", "w", "c"], ["y"]))
+    constants = {"large": np.float32([2**24]), "w": np.float32([[1, 0]]), "c": np.float32([0, 10])}
+    model = certify.load_onnx(save(nodes, (1, 1), **constants))
+    assert certifier(model, torch.tensor([[0.9]]), torch.tensor([0]))[0].verdict != "certified"

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import sys
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from certify.records import ONLY_REAL
 
@@ -69,3 +71,31 @@ def test_verdicts_on_a_solvers_word_are_marked_everywhere(cli, rows, save_mlp):
     cli("report", "proved", "trusted", "--out", "report")
     table = csv.DictReader(Path("report/accuracy.csv").read_text(encoding="utf-8-sig").splitlines())
     assert {row["name"]: float(row["unproved"]) for row in table} == {"proved": 0, "trusted": 1}
+
+
+NETWORK = """
+import torch.nn.functional as F
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, count_pad=True, act="relu", shift=0.0):
+        super().__init__()
+        self.pool, self.head = nn.AvgPool2d(3, 1, 1, count_include_pad=count_pad), nn.Linear(12, 2)
+        self.act, self.shifted = getattr(F, act), lambda x: x + shift
+
+    def forward(self, x):
+        return self.head(self.act(self.shifted(self.pool(x))).flatten(1))
+"""
+
+
+@pytest.mark.parametrize("option", ["count_pad: false", "act: leaky_relu", "shift: 0.5"])
+def test_a_network_with_other_options_does_not_inherit_certificates(cli, linear, monkeypatch, option):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "optional", raising=False)
+    Path("optional.py").write_text(NETWORK)
+    torch.save({"head.weight": torch.ones(2, 12), "head.bias": torch.tensor([1.0, 0.0])}, "weights.pt")
+    command = ["certify", "weights.pt", "--data", linear.data, "--eps", 0.1, "--network"]
+    cli(*command, "optional.Net")
+    assert "done already" in cli(*command, "optional.Net").err
+    assert "other options" in cli(*command, f"{{class_path: optional.Net, init_args: {{{option}}}}}", status=2).err
