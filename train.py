@@ -1,6 +1,6 @@
 """Run `python train.py --help`."""
 
 if __name__ == "__main__":
-    from train.main import main
+    from certlight.train.cli.main import main
 
     main()

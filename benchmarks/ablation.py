@@ -14,13 +14,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
-from certify import Verifier
-from train import recipes
-from train.checkpoints import load_checkpoint
-from train.commands.parsing import choose_samples
-from train.held_out import load_test_data
-from train.main import main as certlight
-from train.regularizers import weighted_layers
+from certlight import Verifier
+from certlight.train import recipes
+from certlight.train.checkpoints import load_checkpoint
+from certlight.train.cli.main import main as command
+from certlight.train.cli.parsing import choose_samples
+from certlight.train.held_out import load_test_data
+from certlight.train.regularizers import weighted_layers
 
 PARTS = {"PGD": 0, "+ L1": 1, "+ stability": 2, "+ pruning": 4}  # how many of the recipe's regularizers each has
 
@@ -38,14 +38,14 @@ def train(parts: int, args: argparse.Namespace) -> Path:
             "trainer.default_root_dir": root,
             "data.data_dir": args.data_dir,
         }
-        certlight(["fit", "--config", "mnist_stable", *(f"--{key}={value}" for key, value in options.items())])
+        command(["fit", "--config", "mnist_stable", *(f"--{key}={value}" for key, value in options.items())])
         shutil.copy(root / "mnist_stable/version_0/checkpoints/last.ckpt", path)
     return path
 
 
 def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
     checkpoint = load_checkpoint(path)
-    network, (x, y) = checkpoint.network, load_test_data(checkpoint, data_dir=args.data_dir)
+    network, (x, y, *_) = checkpoint.network, load_test_data(checkpoint, data_dir=args.data_dir)
     with torch.no_grad():
         clean = (torch.cat([network(batch / 255) for batch in x.split(500)]).argmax(1) == y).float().mean().item()
     rows = choose_samples(len(x), args.samples, None, seed=0)

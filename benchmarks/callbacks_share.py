@@ -9,7 +9,7 @@ import csv
 import tempfile
 from pathlib import Path
 
-from train.main import main as certlight
+from certlight.train.cli.main import main as certlight
 
 
 def report(run: Path) -> None:

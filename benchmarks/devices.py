@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from certify.results import read_records
+from certlight.certify.results.folder import read_records
 
 SCRIPT = Path(__file__).parents[1] / "train.py"
 WIDTHS = (16, 24, 24, 3)

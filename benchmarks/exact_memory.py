@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.exact_speed import SCRIPT
 from benchmarks.reference import parser, print_header, print_row
-from certify import load_onnx
+from certlight import load_onnx
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from unittest.mock import patch
 from torch import Tensor, nn
 
 from benchmarks.reference import NETWORKS, network_and_mnist, parser, print_header, print_row
-from certify import Verifier
-from certify.exact import cascade
+from certlight import Verifier
+from certlight.certify.search import policy
 
 METHODS = {
     "IBP": {"method": "ibp"},
@@ -25,7 +25,7 @@ METHODS = {
 
 def textbook(network: nn.Module, x: Tensor, y: Tensor, eps: float, timeout: float) -> list[str]:
     """Interval bounds, no attack, and the least margin found. It does get our compact encoding and our tree."""
-    with patch.object(cascade, "STAGES", cascade.STAGES[:1]):
+    with patch.object(policy, "STAGES", policy.STAGES[:1]):
         options = {"search": "milp", "objective": "margin", "arithmetic": "real", "attack": False}
         return ours(options, network, x, y, eps, timeout)
 

@@ -7,7 +7,7 @@ import sys
 import time
 
 from benchmarks.reference import mipverify_rows, network_and_mnist, parser, print_header, print_row
-from certify import Verifier
+from certlight import Verifier
 
 
 def main() -> None:

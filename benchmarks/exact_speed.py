@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.reference import NETWORKS, mipverify_rows, parser, print_header, print_row
-from certify.results import read_records
+from certlight.certify.results.folder import read_records
 
 SCRIPT = Path(__file__).parents[1] / "train.py"
 MIPVERIFY = {"robust": "certified", "not_robust": "falsified", "misclassified": "misclassified"}

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 from benchmarks.reference import network_and_mnist, parser, print_header, print_row
-from certify import Lipschitz, Smoothing, Verifier
+from certlight import Lipschitz, Smoothing, Verifier
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from certify import load_onnx
-from certify.graph.onnx_model import OnnxModel
+from certlight import load_onnx
+from certlight.certify.onnx_model import OnnxModel
 
 NETWORKS = {
     "WK17a": "mipverify/WK17a.onnx",

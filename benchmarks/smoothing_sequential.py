@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchvision.datasets import MNIST
 
 from benchmarks.smoothing_speed import mlp
-from certify import Smoothing
-from certify.smoothing.noise import make_noise
+from certlight import Smoothing
+from certlight.certify.smoothing.noise import make_noise
 
 
 def trained(x: Tensor, y: Tensor, sigma: float, epochs: int = 10) -> nn.Module:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certify import Smoothing
+from certlight import Smoothing
 
 SIGMA, N0, BATCH = 0.5, 100, 1000
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchvision.datasets import MNIST
 
 from benchmarks.reference import print_header, print_row
-from certify import Verifier
+from certlight import Verifier
 
 
 def trained(x: Tensor, y: Tensor) -> nn.Module:

@@ -1,7 +1,7 @@
 """Lightning callbacks that log, at every validation epoch, what can be proved about the model."""
 
-from callbacks.exact import ExactCertification
-from callbacks.lipschitz import LipschitzCertification
-from callbacks.smoothing import SmoothingCertification
+from certlight.callbacks.exact import ExactCertification
+from certlight.callbacks.lipschitz import LipschitzCertification
+from certlight.callbacks.smoothing import SmoothingCertification
 
 __all__ = ["ExactCertification", "LipschitzCertification", "SmoothingCertification"]

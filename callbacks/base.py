@@ -1,53 +1,90 @@
 """What the certification callbacks share: choose samples, shard, call, log."""
 
+import hashlib
 import json
 import math
 import posixpath
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 import torch
 from fsspec.core import url_to_fs
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
-from pytorch_lightning.trainer.states import RunningStage
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from callbacks.subset import Subset, validation_subset
-from certify.certifier import Certifier, at_least_float32, check_labels, dtype_of, evaluating, pixels
-from certify.errors import InputError
-from certify.metrics import RecordMean
-from certify.records import FORMAT, Record
-from certify.smoothing.certifiers import whole
+from certlight.callbacks.packages import Callback, overrides, part_of
+from certlight.callbacks.subset import Subset, validation_subset
+from certlight.certify.certifier import Certifier
+from certlight.certify.errors import InputError
+from certlight.certify.results.metrics import tracked
+from certlight.certify.results.records import FORMAT, Record
+from certlight.certify.samples import unnormalised
+from certlight.certify.settings import PIXELS, Settings, whole
 
 
-class Certification(pl.Callback):
+@dataclass(kw_only=True, eq=False)
+class Certification(Callback):
     """Runs certifiers on the LightningModule's `forward`, on a fixed subset of the validation data.
 
-    `jobs` pairs each certifier with the metrics of its records. The first is the one that checkpoints remember.
+    A subclass also inherits from its method's settings. There, `mean` and `std` say how the loader normalises.
+
+    Attributes:
+        samples: The size of the subset.
+        every_n_epochs: Skip the validation epochs between.
+        seed: Chooses the subset, and all that the certifier draws. They are the same at every epoch.
+        name: Tells several callbacks of one class apart in metrics and files, as in val/exact_NAME/certified_acc. By
+            default the first has none, and the others are numbered from 2.
     """
 
-    def __init__(
-        self,
-        prefix: str,
-        jobs: Sequence[tuple[Certifier, dict[str, RecordMean]]],
-        radii: Sequence[float],
-        samples: int,
-        every_n_epochs: int,
-        seed: int,
-    ) -> None:
-        self._prefix, self._jobs, self._radii = prefix, jobs, list(radii)
-        self._samples, self._seed = whole("samples", samples), whole("seed", seed, 0, 2**64)
-        self._period = whole("every_n_epochs", every_n_epochs)
+    samples: int = 100
+    every_n_epochs: int = 1
+    seed: int = 0
+    name: str | None = None
+
+    group: ClassVar[str]  # of its metrics
+
+    def track(self, certifiers: Sequence[Certifier], radii: Sequence[float]) -> None:
+        """For `__post_init__`. The first certifier is the one that checkpoints remember."""
+        self.certifiers, self._radii = list(certifiers), list(radii)
+        self.samples, self.seed = whole("samples", self.samples), whole("seed", self.seed, 0, 2**64)
+        self.every_n_epochs = whole("every_n_epochs", self.every_n_epochs)
+        if self.name is not None and not re.fullmatch(r"[\w.-]+", str(self.name)):
+            raise InputError(f"name goes into file names, so use letters, digits, _, . and -; got {self.name!r}")
+        self._suffix = "" if self.name is None else f"_{self.name}"
+        self._key = hashlib.sha256(repr((self.state_dict(), self.samples, self.name)).encode()).hexdigest()[:8]
         self._subset: Subset
 
+    def arguments(self, kind: type[Settings], **others: Any) -> dict[str, Any]:
+        """Its own values for the fields of `kind`, but for those in `others`."""
+        return {each.name: getattr(self, each.name) for each in fields(kind)} | others
+
+    @property
+    def prefix(self) -> str:
+        return f"val/{self.group}{self._suffix}/"
+
+    def metrics(self, certifier: Certifier, records: Sequence[Record] = ()) -> dict[str, float]:
+        return {self.prefix + name: value for name, value in tracked(certifier.method, records, self._radii).items()}
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}[{self._key}]"
+
     def state_dict(self) -> dict[str, Any]:
-        certifier = self._jobs[0][0]
-        tracked = {"method": certifier.method, "settings": certifier.settings(), "radii": self._radii}
-        return {"certlight": tracked, "format": FORMAT}
+        certifier = self.certifiers[0]
+        remembered = {"method": certifier.method, "settings": certifier.settings(), "radii": self._radii}
+        return {"certlight": remembered, "format": FORMAT}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        namesakes = [
+            c for c in callbacks if isinstance(c, Certification) and (c.group, c.name) == (self.group, self.name)
+        ]
+        if number := namesakes.index(self):
+            self._suffix = f"_{self.name}_{number + 1}" if self.name else f"_{number + 1}"
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.enable_validation:
@@ -55,8 +92,9 @@ class Certification(pl.Callback):
                 f"{type(self).__name__} runs during validation, which is off; give a validation loader, a "
                 "validation_step and limit_val_batches above 0, or drop the callback"
             )
+        watchers = part_of(trainer, "callbacks")
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, ModelCheckpoint | EarlyStopping):
+            if isinstance(callback, watchers.ModelCheckpoint | watchers.EarlyStopping):
                 self._check_monitor(trainer, callback)
         self._prepare(trainer, pl_module)
 
@@ -66,24 +104,23 @@ class Certification(pl.Callback):
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Of the hooks at the end of validation, only this one logs in time for the monitors.
-        if trainer.sanity_checking or (trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self._period):
+        if trainer.sanity_checking or (trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs):
             return
         began = time.perf_counter()
         shard = slice(trainer.global_rank, None, trainer.world_size)
         x, y, indices = self._subset
         values: dict[str, float] = {}
-        for certifier, metrics in self._jobs:
+        for certifier in self.certifiers:
             with self._isolated():
-                records = _gathered(trainer, certifier(pl_module, x[shard], y[shard], indices[shard]))
-            lines = "".join(json.dumps(record.to_row()) + "\n" for record in records)
-            _write(trainer, f"epoch_{trainer.current_epoch:03d}/{certifier.method}.jsonl", lines)
-            _write(trainer, f"{certifier.method}.json", json.dumps(self._describe(certifier), indent=2) + "\n")
-            values |= {name: metric.of(records) for name, metric in metrics.items()}
-        values["seconds"] = time.perf_counter() - began
+                records = _gathered(trainer, list(certifier.stream(pl_module, x[shard], y[shard], indices[shard])))
+            stem, lines = certifier.method + self._suffix, "".join(json.dumps(r.to_row()) + "\n" for r in records)
+            _write(trainer, f"epoch_{trainer.current_epoch:03d}/{stem}.jsonl", lines)
+            _write(trainer, f"{stem}.json", json.dumps(self._describe(certifier), indent=2) + "\n")
+            values |= self.metrics(certifier, records)
+        values[self.prefix + "seconds"] = time.perf_counter() - began
         for name, value in values.items():
             # The ranks differ only in their time, so the maximum changes nothing else.
-            headline = name.startswith("certified_acc")
-            pl_module.log(self._prefix + name, value, prog_bar=headline, sync_dist=True, reduce_fx="max")
+            pl_module.log(name, value, prog_bar="/certified_acc" in name, sync_dist=True, reduce_fx="max")
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._close()
@@ -93,56 +130,59 @@ class Certification(pl.Callback):
 
     def _describe(self, certifier: Certifier) -> dict[str, Any]:
         """What the records speak of, for readers that load no checkpoint."""
-        return {
-            "format": FORMAT,
-            "settings": certifier.settings(),
-            "radii": self._radii,
-            "norm": str(getattr(certifier, "norm", "inf")),
-            "max_radius": getattr(certifier, "max_radius", None),
-        }
+        about = {"format": FORMAT, "method": certifier.method, "settings": certifier.settings(), "radii": self._radii}
+        return about | certifier.facts()
 
     def _close(self) -> None:
-        for certifier, _ in self._jobs:
+        for certifier in self.certifiers:
             certifier.close()
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         """Outside inference mode, and on random streams of its own: a data set or a network may draw from them."""
         with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.inference_mode(False):
-            torch.default_generator.manual_seed(self._seed)
+            torch.default_generator.manual_seed(self.seed)
             yield
 
     def _prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         stage = trainer.state.stage
-        trainer.state.stage = RunningStage.VALIDATING  # the user's data hooks ask, to know whether to augment
+        # The user's data hooks ask, to know whether to augment.
+        trainer.state.stage = part_of(trainer, "trainer.states").RunningStage.VALIDATING
         try:
             with self._isolated():
-                self._subset = trainer.strategy.broadcast(validation_subset(trainer, self._samples, self._seed))
+                self._adopt_domain(getattr(trainer, "datamodule", None))
+                x, y, indices = trainer.strategy.broadcast(validation_subset(trainer, self.samples, self.seed))
+                if (first := self.certifiers[0]).mean is not None or first.std is not None:
+                    x = unnormalised(x, first.mean, first.std, first.limits)
+                self._subset = Subset(x, y, indices)
                 self._check_model(pl_module)
         finally:
             trainer.state.stage = stage
 
-    def _check_model(self, pl_module: pl.LightningModule) -> None:
-        if not is_overridden("forward", pl_module):
-            raise InputError(f"{type(pl_module).__name__} needs a forward that turns images in [0, 1] into logits")
-        for certifier, _ in self._jobs:
-            certifier.check(pl_module, self._subset.x)
-        model = at_least_float32(pl_module)
-        with evaluating(model):
-            logits = model(pixels(self._subset.x[:1], pl_module.device).to(dtype_of(model)))
-        check_labels(self._subset.y, logits.numel())
+    def _adopt_domain(self, datamodule: Any) -> None:
+        """A data module's `certlight_domain` gives `range` and `eps_scale`, where the callback does not."""
+        domain = getattr(datamodule, "certlight_domain", {})
+        for certifier in self.certifiers:
+            if unset := {name: value for name, value in domain.items() if getattr(certifier, name) in (PIXELS, None)}:
+                certifier.adopt(**unset)
 
-    def _check_monitor(self, trainer: pl.Trainer, watcher: ModelCheckpoint | EarlyStopping) -> None:
+    def _check_model(self, pl_module: pl.LightningModule) -> None:
+        if not overrides(pl_module, "forward"):
+            raise InputError(f"{type(pl_module).__name__} needs a forward that turns a batch of inputs into logits")
+        for certifier in self.certifiers:
+            certifier.check(pl_module, self._subset.x, self._subset.y)
+
+    def _check_monitor(self, trainer: pl.Trainer, watcher: Any) -> None:
         """Refuse a monitor that would read nothing, or the score of an earlier epoch's weights."""
         monitor, who = watcher.monitor, type(watcher).__name__
-        if not monitor or not monitor.startswith(self._prefix):
+        if not monitor or not monitor.startswith(self.prefix):
             return
-        names = [self._prefix + name for _, metrics in self._jobs for name in metrics]
-        if monitor not in (*names, self._prefix + "seconds"):
+        names = [name for certifier in self.certifiers for name in self.metrics(certifier)]
+        if monitor not in (*names, self.prefix + "seconds"):
             raise InputError(f"{who} monitors {monitor!r}, which is not logged; choose from {', '.join(names)}")
         validation = trainer.check_val_every_n_epoch or 1
-        fresh = math.lcm(self._period, validation)
-        if isinstance(watcher, EarlyStopping):
+        fresh = math.lcm(self.every_n_epochs, validation)
+        if isinstance(watcher, part_of(trainer, "callbacks").EarlyStopping):
             reads = 1 if watcher._check_on_train_epoch_end else validation
             remedy = "set the callback's every_n_epochs to 1 and the trainer's check_val_every_n_epoch to the period"
             remedy += ", with check_on_train_epoch_end off"
@@ -157,11 +197,10 @@ class Certification(pl.Callback):
 
 def _gathered(trainer: pl.Trainer, records: list[Record]) -> list[Record]:
     """Every rank's records, on every rank. A rank with no samples must join in too."""
-    if trainer.world_size == 1:
-        return records
-    shards: list[list[Record]] = [[] for _ in range(trainer.world_size)]
-    with torch.inference_mode(False):
-        torch.distributed.all_gather_object(shards, records)
+    shards = [records] * trainer.world_size
+    if trainer.world_size > 1:
+        with torch.inference_mode(False):
+            torch.distributed.all_gather_object(shards, records)
     return sorted((record for shard in shards for record in shard), key=lambda record: record.index)
 
 

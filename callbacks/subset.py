@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import CombinedLoader
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from certify.errors import InputError
+from certlight.callbacks.packages import loaders_of, overrides
+from certlight.certify.errors import InputError
 
 
 class Subset(NamedTuple):
@@ -25,8 +24,7 @@ def validation_subset(trainer: pl.Trainer, samples: int, seed: int) -> Subset:
     """Up to `samples` random images of the first validation loader, as `validation_step` gets them, on the CPU."""
     loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
     # `trainer.val_dataloaders` would not do: it is set only once validation is due, and is sharded and padded.
-    loaders = loop._data_source.dataloader()
-    loaders = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
+    loaders = loaders_of(trainer, loop._data_source.dataloader())
     rng = np.random.default_rng(seed)
     if not loaders:
         rows = []
@@ -67,17 +65,17 @@ def _samples(trainer: pl.Trainer, batches: Iterable[Any]) -> Iterator[tuple[Tens
 
 def _hook(trainer: pl.Trainer, name: str) -> Any:
     datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    return getattr(datamodule if is_overridden(name, datamodule) else trainer.lightning_module, name)
+    return getattr(datamodule if overrides(datamodule, name) else trainer.lightning_module, name)
 
 
 def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     match batch:
         case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-            if x.ndim > 1 and y.shape == (len(x),) and not y.is_floating_point():
+            if x.ndim > 1 and y.shape[:1] == (len(x),):
                 return x, y
             raise InputError(
-                f"a validation batch has images of shape {tuple(x.shape)} and {y.dtype} labels of shape "
-                f"{tuple(y.shape)}; certification needs one integer class for each image"
+                f"a validation batch has images of shape {tuple(x.shape)} and labels of shape {tuple(y.shape)}; "
+                "certification needs one label for each image"
             )
     got = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
     raise InputError(f"a validation batch must be tensors (images, labels) or have the keys image and label; got {got}")

@@ -1,76 +1,114 @@
 """What all certifiers share: the call, the checks on the data, and the state that the model is run in."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certify.errors import InputError
-from certify.records import Record
+from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, first_run
+from certlight.certify.results.records import Record
+from certlight.certify.samples import check_not_binary, check_range, per_input, pixels
+from certlight.certify.settings import Settings
+from certlight.certify.specs.label import check_labels, class_numbers
+from certlight.certify.wrappers import prepared
 
 
-class Certifier(ABC):
-    """Turns a model and labelled images into records."""
+class Samples(NamedTuple):
+    """`x` is checked but not yet scaled or moved: pass each chunk through `pixels`."""
 
-    method: str
+    x: Tensor
+    y: Tensor | None  # without labels, the model's own answers are certified
+    indices: Sequence[int]
 
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int] | None = None) -> list[Record]:
-        """Certify images `x`, in [0, 1] or uint8, with labels `y`. Returns one record each, ordered by index.
+    def chunks(self, size: int) -> Iterator["Samples"]:
+        for part in (slice(start, start + size) for start in range(0, len(self.x), size)):
+            yield Samples(self.x[part], None if self.y is None else self.y[part], self.indices[part])
 
-        `indices` are the samples' positions in their data set: 0, 1, … by default.
+
+class Certifier(Settings, ABC):
+    """Turns a model and samples into records. A subclass also inherits from its method's settings."""
+
+    method: Any  # its name
+
+    def __call__(
+        self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None, *, progress: bool = False
+    ) -> list[Record]:
+        """Returns one record for each sample, ordered by index.
+
+        Args:
+            model: It may end in a softmax, give a single logit, or hold its logits in a dict or a tuple.
+            x: A batch of samples of any shape, within `range`. uint8 stands for pixels in [0, 1].
+            y: Their classes. Without, the model's own predictions are certified.
+            indices: The samples' positions in their data set: 0, 1, … by default.
+            progress: Whether to show a bar on standard error.
         """
-        return sorted(self.stream(model, x, y, indices), key=lambda record: record.index)
+        check_not_binary(x := torch.as_tensor(x))
+        return in_order(self.stream(model, x, y, indices), len(x), self.method if progress else None)
 
-    def stream(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int] | None = None) -> Iterator[Record]:
+    def stream(self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None) -> Iterator[Record]:
         """Like calling the certifier, but yields each record as soon as it is known, in any order."""
-        x, y = torch.as_tensor(x), torch.as_tensor(y)
+        x, y = torch.as_tensor(x), torch.as_tensor(y) if y is not None and self.classifies else None
         indices = range(len(x)) if indices is None else [int(index) for index in indices]
-        if y.shape != (len(x),) or len(indices) != len(x):
-            raise InputError(f"got {len(x)} images, labels of shape {tuple(y.shape)} and {len(indices)} indices")
+        if (y is not None and y.shape != (len(x),)) or len(indices) != len(x):
+            labels = "no labels" if y is None else f"labels of shape {tuple(y.shape)}"
+            raise InputError(f"got {len(x)} samples, {labels} and {len(indices)} indices")
         if len(set(indices)) < len(x):
             raise InputError("indices name the samples, so each may occur only once")
-        if not len(x):
-            return
-        check_pixels(x)
-        if y.is_floating_point() or y.long().min() < 0:
-            raise InputError("labels must be class numbers: integers from 0")
-        model = at_least_float32(model)
-        records = self._records(model, x, y.long(), indices)
-        try:
-            while True:
-                # The caller's own modes hold again whenever it has control.
-                with evaluating(model):
-                    record = next(records, None)
-                if record is None:
-                    return
-                yield record
-        finally:
-            del records
+        if len(x):
+            samples = Samples(x, None if y is None else class_numbers(y), indices)
+            model = self._prepared(model, samples.x, samples.y)
+            yield from while_evaluating(model, self._records(model, samples))
 
-    def check(self, model: nn.Module, x: Tensor) -> None:
-        """Raise `InputError` now if `model` cannot be certified on images like `x`."""
-        check_pixels(x)
-        model = at_least_float32(model)
+    def check(self, model: nn.Module, x: Tensor, y: Tensor | None = None) -> None:
+        """Raise `InputError` now if `model` cannot be certified on samples like `x`, with labels like `y`."""
+        model = self._prepared(model, x, class_numbers(y) if y is not None and self.classifies else None)
         with evaluating(model):
             self._check(model, pixels(x[:2], device_of(model)))
 
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments that bear on the results, as plain JSON values."""
+    @property
+    def classifies(self) -> bool:
+        return getattr(self, "tolerance", None) is None
+
+    def facts(self) -> dict[str, Any]:
+        """What a reader of its records needs to know beside the settings."""
+        return {"norm": str(getattr(self, "norm", self.default_norm)), "max_radius": None}
+
+    def findings_about(self, model: nn.Module, x: Tensor) -> dict[str, Any]:
+        """What it finds out about the model as a whole, for a summary."""
+        return {}
+
+    def adopt(self, **settings: Any) -> None:
+        """Change some settings, and check all again."""
+        vars(self).update(settings)
+        self.__post_init__()
+
+    def _prepared(self, model: nn.Module, x: Tensor, y: Tensor | None) -> nn.Module:
+        if x.dim() < 2:
+            raise InputError(f"the samples have shape {tuple(x.shape)}; give a batch, with a row or an image for each")
+        check_range(x, self.limits)
+        model = at_least_float32(model)
+        with evaluating(model):
+            example = pixels(x[:1], device_of(model))
+            self._scale(example)
+            model = prepared(model, example, self.mean, self.std, classifies=self.classifies)
+            if y is not None:
+                check_labels(y, first_run(model, example).numel())
+        return model
+
+    def _scale(self, x: Tensor) -> Tensor | None:
+        return None if self.eps_scale is None else per_input("eps_scale", self.eps_scale, x)
 
     @abstractmethod
     def _check(self, model: nn.Module, x: Tensor) -> None: ...
 
     @abstractmethod
-    def _records(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
-        """`x` is checked but not yet scaled or moved: pass each chunk through `pixels`."""
+    def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]: ...
 
-    def close(self) -> None:  # noqa: B027 (most certifiers hold nothing)
+    def close(self) -> None:
         """Release worker processes. The certifier can be used again."""
 
     def __enter__(self) -> Self:
@@ -80,67 +118,56 @@ class Certifier(ABC):
         self.close()
 
 
-def check_pixels(x: Tensor) -> None:
-    """Refuse images that are neither uint8 nor within [0, 1]: ε, σ and radii are in those units."""
-    if x.dtype == torch.uint8:
-        return
-    low, high = float(x.min()), float(x.max())
-    if not 0 <= low <= high <= 1:
-        raise InputError(
-            f"pixels span [{low:g}, {high:g}], but must lie in [0, 1] or be uint8; "
-            "scale the images, and normalise inside the network"
-        )
-
-
-def check_labels(y: Tensor, classes: int) -> None:
-    if classes < 2 or int(y.max()) >= classes:
-        raise InputError(
-            f"the labels go up to {int(y.max())}, but the network has {classes} outputs; "
-            "it needs one for each class, and at least 2"
-        )
-
-
-def pixels(x: Tensor, device: torch.device) -> Tensor:
-    """Images as float32 in [0, 1] on `device`."""
-    x = x.detach().to(device)
-    return x / 255 if x.dtype == torch.uint8 else x.float()
-
-
-def _weights(model: nn.Module) -> Iterator[Tensor]:
-    return (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next((t.device for t in _weights(model)), torch.device("cpu"))
-
-
-def dtype_of(model: nn.Module) -> torch.dtype:
-    return next((t.dtype for t in _weights(model)), torch.float32)
-
-
-def at_least_float32(model: nn.Module) -> nn.Module:
-    """The model itself or, if its weights have 16 bits, a float32 copy: certificates speak of that copy."""
-    if all(t.element_size() >= 4 for t in _weights(model)):
-        return model
-    with torch.inference_mode(False):
-        return copy.deepcopy(model).float()
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and true float32, outside inference mode and without gradients. Everything is restored after."""
-    modes = [(module, module.training) for module in model.modules()]
-    backends = torch.backends
-    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    precisions = [(kernel, kernel.fp32_precision) for kernel in kernels]
+def while_evaluating(model: nn.Module, records: Iterator[Record]) -> Iterator[Record]:
+    """The caller's own modes hold again whenever it has control."""
     try:
-        model.eval()
-        for kernel in kernels:
-            kernel.fp32_precision = "ieee"
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False):
-            yield
+        while True:
+            with evaluating(model):
+                record = next(records, None)
+            if record is None:
+                return
+            yield record
     finally:
-        for module, training in modes:
-            module.training = training
-        for kernel, precision in precisions:
-            kernel.fp32_precision = precision
+        del records
+
+
+def in_order(records: Iterable[Record], total: int, progress: str | None) -> list[Record]:
+    """`progress` is the caption of a bar, if one is wanted."""
+    if progress:
+        from rich.console import Console
+        from rich.progress import track
+
+        records = track(records, progress, total, console=Console(stderr=True))
+    return sorted(records, key=lambda record: record.index)
+
+
+class Sizes(tuple[float, ...]):
+    """The distinct radii in a user's `eps`, ascending."""
+
+    _doubtful: int | None  # their number, if they may be meant for so many inputs
+
+    def __new__(cls, eps: Any, most: float, example: str) -> Self:
+        given = np.array([] if eps is None else eps.tolist() if isinstance(eps, Tensor) else eps)
+        if given.dtype.kind not in "fiu" or not ((given >= 0) & (given <= most)).all():
+            raise InputError(
+                f"eps is in the inputs' units, and for their range from 0 to {most:g}, such as {example}; got {eps}"
+            )
+        sizes = super().__new__(cls, sorted({float(value) for value in given.ravel()}))
+        as_radii_are_listed = (
+            isinstance(eps, Sequence) and list(eps) in (list(sizes), list(sizes)[::-1]) and 0 not in eps
+        )
+        sizes._doubtful = None if given.size < 2 or as_radii_are_listed else given.size
+        return sizes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple.__new__, (Sizes, tuple(self)), vars(self)
+
+    def check(self, x: Tensor) -> None:
+        if self._doubtful in (x[0].numel(), x.shape[1]):
+            raise InputError(
+                "eps has one value for each input, but would be read as several radii for all of them; give one eps, "
+                "with a factor for each input in eps_scale, or list the radii in rising order, without 0"
+            )
+
+    def recorded(self) -> float | list[float] | None:
+        return list(self) if len(self) > 1 else self[0] if self else None

@@ -7,23 +7,23 @@ data:
   flip: true
 model:
   network:
-    class_path: train.networks.CNN7
+    class_path: certlight.CNN7
     init_args: {mean: [0.4914, 0.4822, 0.4465], std: [0.2023, 0.1994, 0.2010]}
   objective:
-    class_path: train.objectives.MTLIBP
+    class_path: certlight.MTLIBP
     init_args: {eps: 8/255, alpha: 0.5, ramp: [1, 81], steps: 1}
   regularizers:
-    - class_path: train.regularizers.L1
+    - class_path: certlight.L1
       init_args: {weight: 1e-7, per_position: false}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 5e-4}
   decay:
-    class_path: train.schedules.Milestones
+    class_path: certlight.Milestones
     init_args: {epochs: [180, 220], factor: 0.2}
 trainer:
   max_epochs: 260
   gradient_clip_val: 10
   callbacks:
-    - class_path: callbacks.ExactCertification
+    - class_path: certlight.ExactCertification
       init_args: {eps: 8/255, samples: 100, budget: 10}

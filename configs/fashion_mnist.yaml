@@ -5,10 +5,10 @@ data:
   batch_size: 128
 model:
   network:
-    class_path: train.networks.CNN
+    class_path: certlight.CNN
     init_args: {batch_norm: true}
   objective:
-    class_path: train.objectives.IBP
+    class_path: certlight.IBP
     init_args: {eps: 0.1, ramp: [0.2, 2]}
   optimizer:
     class_path: torch.optim.Adam
@@ -17,5 +17,5 @@ trainer:
   max_epochs: 5
   gradient_clip_val: 10
   callbacks:
-    - class_path: callbacks.ExactCertification
+    - class_path: certlight.ExactCertification
       init_args: {eps: 0.1, samples: 100, budget: 1}

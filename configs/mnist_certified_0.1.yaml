@@ -5,20 +5,20 @@ data:
   batch_size: 128
 model:
   network:
-    class_path: train.networks.CNN
+    class_path: certlight.CNN
     init_args: {channels: [16, 32, 32], kernels: [4, 4, 3], strides: [2, 2, 1], hidden: [200], batch_norm: true}
   objective:
-    class_path: train.objectives.MTLIBP
+    class_path: certlight.MTLIBP
     init_args: {eps: 0.15, alpha: 0.07, ramp: [0.2, 3]}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 3e-3}
   decay:
-    class_path: train.schedules.Cosine
+    class_path: certlight.Cosine
     init_args: {hold: 0.4}
 trainer:
   max_epochs: 16
   gradient_clip_val: 10
   callbacks:
-    - class_path: callbacks.ExactCertification
+    - class_path: certlight.ExactCertification
       init_args: {eps: 0.1, samples: 100, budget: 1.5}

@@ -5,9 +5,9 @@ data:
   batch_size: 128
 model:
   network:
-    class_path: train.networks.LeNet
+    class_path: certlight.LeNet
   objective:
-    class_path: train.objectives.Gaussian
+    class_path: certlight.Gaussian
     init_args: {sigma: 0.5}
   optimizer:
     class_path: torch.optim.Adam
@@ -15,5 +15,5 @@ model:
 trainer:
   max_epochs: 24
   callbacks:
-    - class_path: callbacks.SmoothingCertification
+    - class_path: certlight.SmoothingCertification
       init_args: {sigma: 0.5, radii: [0.5, 1.0], samples: 50, n0: 20, n: 400, predict_n: 30}

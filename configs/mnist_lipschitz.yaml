@@ -5,10 +5,10 @@ data:
   batch_size: 512
 model:
   network:
-    class_path: train.lipschitz.LipschitzNet
+    class_path: certlight.LipschitzNet
     init_args: {hidden: [256, 256, 256, 256], mean: [0.13]}
   objective:
-    class_path: train.lipschitz.Margin
+    class_path: certlight.Margin
     init_args: {eps: 1.58, temperature: 0.1}
   optimizer:
     class_path: torch.optim.Adam
@@ -16,5 +16,5 @@ model:
 trainer:
   max_epochs: 35
   callbacks:
-    - class_path: callbacks.LipschitzCertification
+    - class_path: certlight.LipschitzCertification
       init_args: {eps: 1.58, samples: 5000}

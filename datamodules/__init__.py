@@ -1,12 +1,14 @@
-"""Data sets, always with pixels in [0, 1]. `ImageData` loads on first use, so that reading data needs no Lightning."""
+"""Images and tables. Only the data modules need Lightning, so they are imported on first use."""
 
-from importlib import import_module
 from typing import Any
+
+import certlight
 
 __all__ = ["ImageData"]
 
 
 def __getattr__(name: str) -> Any:
+    """The first release had this name here."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.images"), name)
+    return getattr(certlight, name)

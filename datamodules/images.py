@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from certify.errors import InputError
-from datamodules.files import Split, class_names
-from datamodules.sources import DATA_DIR, NAMES, canonical, digest, load_splits
+from certlight.certify.errors import InputError
+from certlight.datamodules.files import names
+from certlight.datamodules.reading import NO_LABEL, Reading, Split, height_and_width
+from certlight.datamodules.sources import DATA_DIR, NAMES, canonical, digest, load_splits
 
 
 class ImageData(pl.LightningDataModule):
@@ -26,6 +27,7 @@ class ImageData(pl.LightningDataModule):
         shift: Move each training image by up to so many pixels each way, filling with black.
         flip: Mirror half of the training images.
         seed: Chooses the splits.
+        resize: The side, or the height and the width, that all images are brought to.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class ImageData(pl.LightningDataModule):
         shift: int = 0,
         flip: bool = False,
         seed: int = 0,
+        resize: int | list[int] | None = None,
     ) -> None:
         super().__init__()
         for name, value, least in (("batch_size", batch_size, 1), ("val_size", val_size, 1), ("shift", shift, 0)):
@@ -46,11 +49,21 @@ class ImageData(pl.LightningDataModule):
             raise InputError(f"the data's seed must be a whole number from 0 to 2**32 - 1, not {seed}")
         self.source, self.data_dir, self.val_size, self.seed = source, data_dir, val_size, seed
         self.batch_size, self.shift, self.flip = batch_size, shift, flip
+        self.reading = Reading(resize=height_and_width(resize))
         self._order_seed = torch.initial_seed() % 2**32  # the run's seed, which every rank shares
 
     @cached_property
     def splits(self) -> dict[str, Split]:
-        return load_splits(self.source, data_dir=self.data_dir, val_size=self.val_size, seed=self.seed)
+        splits = load_splits(
+            self.source, data_dir=self.data_dir, val_size=self.val_size, seed=self.seed, reading=self.reading
+        )
+        if (splits["train"][1] == NO_LABEL).any():
+            raise InputError(f"{self.source} has no labels to train on; for a table, name their column with --label")
+        return splits
+
+    def network_arguments(self) -> dict[str, Any]:
+        """What the shipped networks need to know of the data."""
+        return {"shape": self.shape, "classes": self.classes}
 
     @property
     def shape(self) -> list[int]:
@@ -62,8 +75,9 @@ class ImageData(pl.LightningDataModule):
 
     @cached_property
     def _trained_on(self) -> dict[str, Any]:
-        names = None if canonical(self.source) in NAMES else class_names(self.source)
-        return {"sha256": digest(self.splits["train"]), "channels": self.shape[0], "classes": names}
+        classes, columns = (None, None) if canonical(self.source) in NAMES else names(self.source, self.reading)
+        seen = {"sha256": digest(self.splits["train"]), "channels": self.shape[0], "classes": classes}
+        return seen | ({"columns": columns} if columns else {})
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must know to keep its test split apart, and to number another folder's classes."""
@@ -91,7 +105,7 @@ class ImageData(pl.LightningDataModule):
         return self._in_order("test")
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if self.trainer and self.trainer.training:
+        if self.trainer and self.trainer.training and (self.shift or self.flip):
             return augment(batch[0], self.shift, self.flip), batch[1]
         return batch
 

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from certify.errors import InputError, first_line
-from datamodules.files import Split, read
+from certlight.certify.errors import InputError, first_line
+from certlight.datamodules.files import read
+from certlight.datamodules.reading import PLAINLY, Reading, Split, resized
 
 NAMES = ("digits", "mnist", "fashion_mnist", "cifar10")
 DATA_DIR = "data"
@@ -35,14 +36,16 @@ def canonical(source: str | Path) -> str:
     return str(Path(source).expanduser().resolve())
 
 
-def load_split(source: str | Path, split: str, *, data_dir: str | Path | None = None) -> Split:
+def load_split(
+    source: str | Path, split: str, *, data_dir: str | Path | None = None, reading: Reading = PLAINLY
+) -> Split:
     """The `train` or `test` images (NCHW, uint8 or in [0, 1]) and labels. Files without splits are given whole."""
     source = canonical(source)
     if source == "digits":
-        return load_splits(source)[split]
+        return load_splits(source, reading=reading)[split]
     if source in NAMES:
-        return _named(source, split, data_dir)
-    parts = _own(source)
+        return _as_asked(_named(source, split, data_dir), reading)
+    parts = _own(source, reading)
     return parts.get(split) or parts["all"]
 
 
@@ -53,6 +56,7 @@ def load_splits(
     val_size: int | None = None,
     seed: int = 0,
     trained_on: str | None = None,
+    reading: Reading = PLAINLY,
 ) -> dict[str, Split]:
     """Disjoint `train`, `val` and `test` splits. Each that the source lacks is a random tenth, of at most 5,000.
 
@@ -60,18 +64,20 @@ def load_splits(
     """
     source = canonical(source)
     if source == "digits":
-        parts = {"all": _digits()}
+        parts = {"all": _as_asked(_digits(), reading)}
     elif source in NAMES:
-        parts = {split: _named(source, split, data_dir) for split in ("train", "test")}
+        parts = {split: _as_asked(_named(source, split, data_dir), reading) for split in ("train", "test")}
     else:
-        parts = _own(source)
+        parts = _own(source, reading)
     x, y = parts.get("train") or parts["all"]
     # NumPy keeps RandomState's stream the same across versions, so a checkpoint's test split stays held out.
     order = torch.from_numpy(np.random.RandomState(seed).permutation(len(y)))
     tenth = min(max(len(y) // 10, 1), 5000)
     sizes = [0 if "test" in parts else tenth, tenth if val_size is None else val_size]
     if sum(sizes) >= len(y):
-        raise InputError(f"{source} has {len(y)} images, too few to hold out {sum(sizes)}; add some, or lower val_size")
+        raise InputError(
+            f"{source} has {len(y)} samples, too few to hold out {sum(sizes)}; add some, or lower val_size"
+        )
     test, *rest = order.split([*sizes, len(y) - sum(sizes)])  # it stays shuffled, so that its first few are a sample
     val, train = (rows.sort().values for rows in rest)
     if trained_on and "test" not in parts and digest((x[train], y[train])) != trained_on:
@@ -89,10 +95,17 @@ def digest(split: Split) -> str:
     return total.hexdigest()
 
 
-def _own(path: str) -> dict[str, Split]:
+def _own(path: str, reading: Reading) -> dict[str, Split]:
     if not Path(path).exists():
-        raise InputError(f"{path} does not exist; give an .npz file, a folder of images, or one of {', '.join(NAMES)}")
-    return read(path)
+        raise InputError(f"{path} does not exist; give an .npz or .csv file, images, or one of {', '.join(NAMES)}")
+    return {name: (x.float() if reading.raw else x, y) for name, (x, y) in read(path, reading).items()}
+
+
+def _as_asked(split: Split, reading: Reading) -> Split:
+    if reading.label:
+        raise InputError("--label names a column of a .csv file; a named data set has its own labels")
+    x = resized(split[0], reading.resize)
+    return x.float() if reading.raw else x, split[1]
 
 
 @cache

@@ -1,74 +1,125 @@
-"""Imports run one way, and the public surface is what it was."""
+"""Imports run one way, operations keep their rules to themselves, and the public surface is what it was."""
 
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import certlight
+
 ROOT = Path(__file__).parents[1]
+FOLDERS = ("train", "callbacks", "datamodules", "certify")
 FORBIDDEN = {
-    "train": {"lightning"},  # the same classes as pytorch_lightning's, but not to isinstance
-    "callbacks": {"train", "datamodules", "lightning"},
-    "datamodules": {"train", "callbacks", "lightning"},
-    "certify": {"train", "callbacks", "datamodules", "lightning", "pytorch_lightning"},
+    "callbacks": {"certlight.train", "certlight.datamodules"},
+    "datamodules": {"certlight.train", "certlight.callbacks"},
+    "certify": {"certlight.train", "certlight.callbacks", "certlight.datamodules", "lightning", "pytorch_lightning"},
 }
+# The parts of `certify`. Each imports only from those before it.
+LAYERS = [
+    "errors",
+    "settings",
+    "methods",
+    "results",
+    "graph",
+    "samples",
+    "wrappers",
+    "regions",
+    "specs",
+    "bounds",
+    "lowering",
+    "onnx_model",
+    "onnx_export",
+    "certifier",
+    "solvers",
+    "search",
+    "smoothing",
+    "lipschitz",
+]
 # Names may be added here, but never removed.
-PUBLIC = {
+RELEASED = {
     "train": [],
     "callbacks": ["ExactCertification", "LipschitzCertification", "SmoothingCertification"],
     "datamodules": ["ImageData"],
     "certify": [
-        "InputError",
-        "Lipschitz",
-        "Predict",
-        "Record",
-        "SmoothedClassifier",
-        "Smoothing",
-        "Verifier",
-        "load_onnx",
+        *("InputError", "Lipschitz", "Predict", "Record", "SmoothedClassifier", "Smoothing", "Verifier", "load_onnx"),
     ],
 }
 
 
-def imports(package):
-    """(file, module) for every import, also those inside functions and those by `import_module`."""
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def modules(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        name = ".".join(("certlight", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__")
+        yield name, ast.parse(path.read_text(encoding="utf-8"))
+
+
+def imports(folder):
+    """(importer, imported) for every import statement, also those inside functions and those for type checkers."""
+    for name, tree in modules(folder):
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield path, node.module
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-                yield path, ast.unparse(node.args[0]).removeprefix("f").strip("'")
+                yield from ((name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_imports_run_one_way(package):
-    found = list(imports(package))
-    assert found
-    assert not [(path, module) for path, module in found if module.partition(".")[0] in FORBIDDEN[package]]
+@pytest.mark.parametrize("folder", FORBIDDEN)
+def test_imports_run_one_way(folder):
+    found, forbidden = list(imports(folder)), tuple(f"{name}." for name in FORBIDDEN[folder])
+    assert found and not [pair for pair in found if f"{pair[1]}.".startswith(forbidden)]
+
+
+def test_they_do_inside_certify_too():
+    ours = [pair for pair in imports("certify") if all(name.startswith("certlight.certify.") for name in pair)]
+    assert ours and not [(a, b) for a, b in ours if LAYERS.index(a.split(".")[2]) < LAYERS.index(b.split(".")[2])]
+
+
+def test_there_is_no_circle_of_modules():
+    names, order = {name for folder in FOLDERS for name, _ in modules(folder)}, TopologicalSorter()
+    for importer, imported in (pair for folder in FOLDERS for pair in imports(folder)):
+        order.add(importer, imported if imported in names else imported.rpartition(".")[0])
+    assert names & set(order.static_order())
+
+
+def test_no_module_uses_the_names_that_a_project_may_have_for_itself():
+    assert not [pair for folder in FOLDERS for pair in imports(folder) if pair[1].partition(".")[0] in FOLDERS]
 
 
 def test_data_modules_take_only_the_error_class_from_certify():
-    assert {module for _, module in imports("datamodules") if module.startswith("certify")} <= {"certify.errors"}
+    taken = {name.rpartition(".")[0] for _, name in imports("datamodules") if name.startswith("certlight.certify")}
+    assert taken == {"certlight.certify.errors"}
 
 
-@pytest.mark.parametrize("package", PUBLIC)
-def test_the_public_surface(package):
+def test_only_the_graph_asks_what_kind_an_operation_is():
+    kinds = {name for name, kind in vars(import_module("certlight.certify.graph.ops")).items() if name[0].isupper()}
+    for name, tree in (module for folder in FOLDERS for module in modules(folder) if ".graph." not in module[0]):
+        calls = (
+            node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
+        )
+        assert not kinds & {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}, name
+
+
+@pytest.mark.parametrize("package", RELEASED)
+def test_the_released_names_give_the_same_classes(package):
     module = import_module(package)
-    assert sorted(module.__all__) == PUBLIC[package]
-    assert all(getattr(module, name).__doc__ for name in module.__all__)
+    assert module is import_module(f"certlight.{package}") and sorted(module.__all__) == RELEASED[package]
+    assert all(getattr(module, name) is getattr(certlight, name) for name in module.__all__)
+
+
+def test_every_public_name_is_there_and_says_what_it_is():
+    assert {"load", "bounds", "verify", "Box", "Label", "Within", "IBP"} < set(certlight.__all__)
+    assert all(getattr(certlight, name).__doc__ for name in certlight.__all__)
 
 
 def test_the_launcher_imports_only_when_it_is_run():
     assert not [node for node in ast.parse((ROOT / "train.py").read_text()).body if "Import" in type(node).__name__]
 
 
-def test_help_and_solver_workers_need_no_torch():
-    code = "import sys, certify.exact.worker, train.main, train.commands.verify, train.commands.export; "
-    subprocess.run(
-        [sys.executable, "-c", code + "assert not {'torch', 'mip'} & set(sys.modules)"], check=True, cwd=ROOT
-    )
+def test_help_reports_and_solver_workers_need_no_torch():
+    names = ["certify.solvers.worker", "train.cli.main", "train.cli.verify", "train.cli.export", "train.report.page"]
+    code = "import sys, " + ", ".join(f"certlight.{name}" for name in names)
+    code += "; from certlight.train.cli.certify import parser; parser(); assert not {'torch', 'mip'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -1,24 +1,28 @@
 """The one loader of checkpoints and state dicts. Without `trust`, a file can neither import nor run foreign code."""
 
+import argparse
 import inspect
 import pickle
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PosixPath
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from certify.errors import InputError, first_line
-from train.classes import build, checked, import_from_here, named_spec, resolve
+from certlight.certify.errors import InputError, first_line
+from certlight.train.classes import build, checked, import_from_here, named_spec, resolve, with_current_paths
 
 FORMAT = 1
 KEY = "certlight"
-SEEN = "ImageData"  # Lightning keeps a data module's state under its class's name
-OWN_DATA = ("datamodules.ImageData", "datamodules.images.ImageData")
+OWN_DATA = ("certlight.ImageData", "certlight.TableData")
+_WEIGHTS = ("state_dict", "model_state_dict", "model")  # the keys that win, where a file holds several sets
 
 
 @dataclass
@@ -50,8 +54,9 @@ def read(path: str | Path, trust: bool = False) -> Any:
         inside = next(path.rglob("*.ckpt"), None) if path.is_dir() else None
         raise InputError(f"{path} is not a file; give a checkpoint" + (f", such as {inside}" if inside else ""))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            saved = torch.load(path, map_location="cpu", weights_only=not trust)
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_plain_data()):
+            safe = path.suffix.lower() == ".safetensors"
+            saved: Any = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=not trust)
     except PermissionError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
@@ -62,18 +67,48 @@ def read(path: str | Path, trust: bool = False) -> Any:
         raise InputError(f"{path} is cut off, or is not a checkpoint; copy or save it again") from None
     if isinstance(saved, Mapping) and KEY in saved and saved[KEY].get("format") != FORMAT:
         raise InputError(f"{path} has format {saved[KEY].get('format')}, and this is {FORMAT}; upgrade certlight")
+    if isinstance(saved, Mapping) and KEY in saved:
+        saved[KEY]["config"] = with_current_paths(saved[KEY].get("config"), theirs_first=False)
     return saved
 
 
-def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | None = None) -> Checkpoint:
-    """Load a checkpoint of `fit`, one of any LightningModule, or a plain state dict.
+def _plain_data() -> list[Any]:
+    """What training scripts often save beside the weights. Loading these runs no code of the file's choice."""
+    scalar, array = np.float32(0).__reduce__()[0], np.zeros(1).__reduce__()[0]
+    numpy_1 = [(function, f"numpy.core.multiarray.{function.__name__}") for function in (scalar, array)]  # type: ignore[union-attr]
+    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+    return [argparse.Namespace, SimpleNamespace, PosixPath, np.dtype, np.ndarray, scalar, array, *numpy_1, *dtypes]
+
+
+def trained_on(saved: Mapping) -> dict[str, Any]:
+    """What our data module recorded. Lightning keeps that under its class's name."""
+    return saved.get("ImageData") or saved.get("TableData") or {}
+
+
+def is_onnx(path: str | Path) -> bool:
+    return str(path).lower().endswith((".onnx", ".onnx.gz"))
+
+
+def load(path: str | Path, *, network: str | nn.Module | None = None, trust: bool = False) -> nn.Module:
+    """The network in a checkpoint, a state dict, a safetensors file or an ONNX file, in eval mode.
 
     Args:
         path: The file.
+        network: What the weights go into, if the file does not name one of certlight's own networks: a module, or the
+            path of a class or of a function that builds one, or YAML with that `class_path` and its `init_args`.
         trust: Let the file import and run any code.
-        network: The class to load the weights into, if the file names none, or names a foreign one: a class path, or
-            YAML with `class_path` and `init_args`. Naming a class trusts that class alone.
     """
+    if not is_onnx(path):
+        return load_checkpoint(path, trust=trust, network=network).network
+    if network is not None:
+        raise InputError("network is for a state dict or a checkpoint; an ONNX file holds its own network")
+    from certlight.certify.onnx_model import load_onnx
+
+    return load_onnx(Path(path).expanduser())
+
+
+def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.Module | None = None) -> Checkpoint:
+    """As `load`, with what the file says of its run. Naming a `network` trusts that class alone."""
     import_from_here()
     saved = read(path, trust)
     if isinstance(saved, nn.Module):
@@ -82,25 +117,30 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | Non
         raise InputError(f"{path} holds a {type(saved).__name__}; give a checkpoint or a state dict")
     run = saved.get(KEY, {})
     config = run.get("config") or {}
-    spec = _network(path, saved, config.get("model", {}).get("network"), network, trust)
-    with torch.random.fork_rng([]):
-        module = build(spec)
+    module, spec = network, {}
+    if not isinstance(module, nn.Module):
+        spec = _network(path, saved, config.get("model", {}).get("network"), module, trust)
+        with torch.random.fork_rng([]):
+            module = build(spec)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{spec['class_path']} does not give a torch.nn.Module; name a network's class")
     _load_weights(path, module, saved)
     states = saved.get("callbacks")
     states = states.values() if isinstance(states, Mapping) else ()
     tracked = [state[KEY] for state in states if isinstance(state, Mapping) and KEY in state]
     if data := config.get("data"):
         data = data | {"data": data["init_args"]["source"] if data["class_path"] in OWN_DATA else data["class_path"]}
-    training = run.get("sigma"), run.get("noise"), data, trust, saved.get(SEEN, {})
+    training = run.get("sigma"), run.get("noise"), data, trust, trained_on(saved)
     return Checkpoint(module.eval(), tracked, *training, {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})})
 
 
 def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None, trust: bool) -> dict[str, Any]:
     # A user's LightningModule keeps its arguments here, and its class too if LightningCLI built it.
-    hparams = dict(saved.get("hyper_parameters") or {})
+    hparams = saved.get("hyper_parameters") or {}
+    hparams = vars(hparams) if isinstance(hparams, argparse.Namespace) else dict(hparams)
     arguments = {name: value for name, value in hparams.items() if not name.startswith("_")}
     if not recorded and "_class_path" in hparams:
-        recorded = {"class_path": hparams["_class_path"], "init_args": arguments}
+        recorded = with_current_paths({"class_path": hparams["_class_path"], "init_args": arguments}, False)
     if named:
         if not recorded and arguments and not named.lstrip().startswith("{"):
             taken = inspect.signature(resolve(named)).parameters
@@ -112,15 +152,28 @@ def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None,
         spec = checked(recorded, trust)
     else:
         raise InputError(f"{path} does not name its network; give the class, as in --network my_module.MyNetwork")
-    if not issubclass(resolve(spec["class_path"]), nn.Module):
+    if isinstance(kind := resolve(spec["class_path"]), type) and not issubclass(kind, nn.Module):
         raise InputError(f"{spec['class_path']} is not a torch.nn.Module; give a network's class")
     return spec
 
 
-def _load_weights(path: str | Path, module: nn.Module, saved: Mapping) -> None:
-    state = next((saved[key] for key in ("state_dict", "model_state_dict", "model") if key in saved), saved)
-    if not isinstance(state, Mapping) or not any(isinstance(value, Tensor) for value in state.values()):
+def _state_dict(path: str | Path, saved: Mapping) -> Mapping:
+    def holds_weights(state: Any) -> bool:
+        return isinstance(state, Mapping) and any(isinstance(value, Tensor) for value in state.values())
+
+    keys = [key for key, state in saved.items() if holds_weights(state)]
+    keys = [key for key in _WEIGHTS if key in keys][:1] or keys
+    if len(keys) > 1:
+        raise InputError(
+            f"{path} holds several sets of weights ({', '.join(map(str, keys))}); save the one to certify alone"
+        )
+    if not keys and not holds_weights(saved):
         raise InputError(f"{path} holds no weights; give a checkpoint or a state dict")
+    return saved[keys[0]] if keys else saved
+
+
+def _load_weights(path: str | Path, module: nn.Module, saved: Mapping) -> None:
+    state = _state_dict(path, saved)
     state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}  # left by torch.compile
     wanted = list(module.state_dict())
     if wanted and wanted[0] not in state:

@@ -2,19 +2,23 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from certify.errors import InputError, first_line
-from train import recipes
+import certlight
+from _certlight_aliases import FOLDERS, new_name, users_own
+from certlight.certify.errors import InputError, first_line
+from certlight.datamodules.files import is_file_name
+from certlight.train import recipes
 
-_TRUSTED: tuple[str, ...] = ("train.", "callbacks.", "datamodules.", "torch.nn.modules.", "torch.optim.")
+_TRUSTED: tuple[str, ...] = ("certlight.train.", "certlight.callbacks.", "certlight.datamodules.")
+_TRUSTED += ("torch.nn.modules.", "torch.optim.")
 _TRUSTED += ("pytorch_lightning.callbacks.", "pytorch_lightning.loggers.", "pytorch_lightning.strategies.")
-_TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "monitor", "filename"}
+_TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "monitor", "filename", "label", "name"}
 
 
 def names_class(text: str) -> bool:
@@ -29,7 +33,7 @@ def check_trusted(config: Any) -> None:
 
 
 def _no_file(text: str) -> bool:
-    return not text.lower().endswith(".npz") and not Path(text).exists()
+    return not is_file_name(text) and not Path(text).exists()
 
 
 def _foreign(value: Any, key: str) -> Iterator[str]:
@@ -42,7 +46,8 @@ def _foreign(value: Any, key: str) -> Iterator[str]:
     elif key == "class_path":
         # The name is checked before the import, and the class after it: a module also holds what it imported.
         home = str(value).replace("torch.nn.", "torch.nn.modules.")
-        if not home.startswith(_TRUSTED) or not resolve(value).__module__.startswith(_TRUSTED):
+        public = home.startswith("certlight.") and home.removeprefix("certlight.") in dir(certlight)
+        if not (public or home.startswith(_TRUSTED)) or not _is_trusted(resolve(value)):
             yield str(value)
     elif (
         isinstance(value, str)
@@ -50,6 +55,37 @@ def _foreign(value: Any, key: str) -> Iterator[str]:
         and not (re.fullmatch(r"[\w-]{0,99}", value) and not Path(value).is_file())
     ):
         yield value  # the parser also takes a bare string for a class, or for a file of further settings
+
+
+def _is_trusted(found: Any) -> bool:
+    return isinstance(found, type) and found.__module__.startswith(_TRUSTED)
+
+
+def current_path(path: str, theirs_first: bool) -> str:
+    """A released class path, such as `train.networks.CNN`, as `certlight.CNN`. Any other stays as it is.
+
+    In what a user has typed, a module of their own comes `theirs_first`. In a checkpoint it never does.
+    """
+    top = path.partition(".")[0]
+    if top not in FOLDERS or "." not in path or (theirs_first and users_own(top) and _found(path)):
+        return path
+    ours, name = _found(new_name(path)), path.rpartition(".")[2]
+    return path if ours is None else f"certlight.{name}" if _found(f"certlight.{name}") is ours else new_name(path)
+
+
+def _found(path: str) -> Any:
+    try:
+        return resolve(path)
+    except InputError:
+        return None
+
+
+def with_current_paths(config: Any, theirs_first: bool, key: str = "") -> Any:
+    if isinstance(config, Mapping):
+        return {name: with_current_paths(value, theirs_first, name) for name, value in config.items()}
+    if isinstance(config, list):
+        return [with_current_paths(value, theirs_first, key) for value in config]
+    return current_path(config, theirs_first) if isinstance(config, str) and key not in _TEXT_KEYS else config
 
 
 def checked(spec: Any, trust: bool) -> dict[str, Any]:
@@ -64,14 +100,15 @@ def import_from_here() -> None:
         sys.path.append(str(Path.cwd()))
 
 
-def resolve(class_path: str) -> type:
+def resolve(class_path: str) -> Callable[..., Any]:
+    """A class, or a function that builds an instance, as torchvision's and timm's do."""
     module, _, name = str(class_path).rpartition(".")
     try:
-        found = getattr(import_module(module or "train.networks"), name)
+        found = getattr(import_module(module or "certlight.train.networks"), name)
     except (ImportError, AttributeError) as error:
         raise InputError(f"{class_path} cannot be imported ({first_line(error)}); check it, and PYTHONPATH") from None
-    if not isinstance(found, type):
-        raise InputError(f"{class_path} is not a class; give a path such as my_module.MyNetwork")
+    if not callable(found):
+        raise InputError(f"{class_path} is neither a class nor a function; give a path such as my_module.MyNetwork")
     return found
 
 
@@ -96,6 +133,7 @@ def named_spec(text: str, recorded: dict[str, Any] | None, trust: bool) -> dict[
     """The class that the user names, with the arguments that the file records for it unless the user gives some."""
     try:
         spec = yaml.load(text, recipes.Loader) if text.lstrip().startswith("{") else {"class_path": text}
+        spec = with_current_paths(spec, theirs_first=True)
         kind = resolve(spec["class_path"])
     except (yaml.YAMLError, KeyError):
         raise InputError(f"{text} is not understood; write '{{class_path: a.B, init_args: {{NAME: VALUE}}}}'") from None

@@ -1,36 +1,75 @@
 """The test split that a model is certified on."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from certify.errors import InputError
-from datamodules.files import Split, class_names
-from datamodules.sources import NAMES, canonical, load_split, load_splits
-from train.checkpoints import OWN_DATA, Checkpoint
-from train.classes import build, checked, named_spec, names_class
+from certlight.certify.errors import InputError
+from certlight.datamodules.files import is_table, names
+from certlight.datamodules.folders import class_names
+from certlight.datamodules.reading import PLAINLY, Reading, Split, height_and_width, resized
+from certlight.datamodules.sources import NAMES, canonical, load_split, load_splits
+from certlight.train.checkpoints import OWN_DATA, Checkpoint
+from certlight.train.classes import build, checked, named_spec, names_class
 
 
-def load_test_data(checkpoint: Checkpoint, *, data: str | None = None, data_dir: str | None = None) -> Split:
+class TestData(NamedTuple):
+    x: Tensor
+    y: Tensor
+    classes: list[str] | None = None
+    columns: list[str] | None = None
+    from_loader: bool = False  # whether a user's data module made it, which may normalise
+
+
+def load_test_data(
+    checkpoint: Checkpoint, *, data: str | None = None, data_dir: str | None = None, reading: Reading = PLAINLY
+) -> TestData:
     """The test split of `data`, which may be a data module's class path; by default the one that the run held out."""
     run, seen = checkpoint.data, checkpoint.trained_on
-    if run and run["class_path"] in OWN_DATA and (not data or canonical(data) == run["data"]):
-        options = run["init_args"]
-        if not data_dir and Path(options["data_dir"]).is_dir():  # on another machine it is not
-            data_dir = options["data_dir"]
+    own_run = run if run and run["class_path"] in OWN_DATA else None
+    if own_run:
+        reading = _as_the_run_read(reading, own_run, seen, data)
+    if own_run and (not data or canonical(data) == own_run["data"]):
+        data, options = own_run["data"], own_run["init_args"]
+        if not data_dir and Path(options.get("data_dir") or ".").is_dir():  # on another machine it is not
+            data_dir = options.get("data_dir")
         same = {"val_size": options["val_size"], "seed": options["seed"], "trained_on": seen.get("sha256")}
-        return _as_trained(load_splits(run["data"], data_dir=data_dir, **same)["test"], run["data"], seen)
-    if data and not names_class(data):
-        return _as_trained(load_split(data, "test", data_dir=data_dir), data, seen)
+        as_trained = _as_the_run_read(PLAINLY, own_run, seen, None)
+        x, y = load_splits(own_run["data"], data_dir=data_dir, reading=as_trained, **same)["test"]
+        split = resized(x, reading.resize), y
+    elif data and not names_class(data):
+        split = load_split(data, "test", data_dir=data_dir, reading=reading)
+    else:
+        x, y = _from_datamodule(checkpoint, data, data_dir)
+        return TestData(resized(x, reading.resize), y, from_loader=True)
+    assert data
+    classes, columns = (None, None) if canonical(data) in NAMES else names(data, reading)
+    return TestData(*_as_trained(split, data, seen), classes and (seen.get("classes") or classes), columns)
+
+
+def _as_the_run_read(reading: Reading, run: dict[str, Any], seen: dict[str, Any], data: str | None) -> Reading:
+    options = run["init_args"]
+    reading = replace(reading, resize=reading.resize or height_and_width(options.get("resize")))
+    if run["class_path"] != "certlight.TableData":
+        return reading
+    # Another table's label column is read only if it is named, since that table may have none.
+    label = reading.label or (options["label"] if not data or canonical(data) == run["data"] else None)
+    by_name = {"columns": seen.get("columns"), "classes": seen.get("classes")} if is_table(data or run["data"]) else {}
+    return replace(reading, label=label, raw=True, **by_name)  # type: ignore[arg-type]
+
+
+def _from_datamodule(checkpoint: Checkpoint, data: str | None, data_dir: str | None) -> Split:
+    run = checkpoint.data
     if data:
         spec = named_spec(data, run, checkpoint.trust)
     elif run:
         spec = checked({key: run[key] for key in run.keys() - {"data"}}, checkpoint.trust)
     else:
-        raise InputError("the checkpoint does not say what to certify it on; give --data NAME, FILE.npz or FOLDER")
+        raise InputError("the checkpoint does not say what to certify it on; give --data NAME, FILE or FOLDER")
     if data_dir:
         spec = spec | {"init_args": spec.get("init_args", {}) | {"data_dir": data_dir}}
     with warnings.catch_warnings():
@@ -38,30 +77,24 @@ def load_test_data(checkpoint: Checkpoint, *, data: str | None = None, data_dir:
         return _test_split(build(spec))
 
 
-def label_names(checkpoint: Checkpoint, source: str) -> list[str] | None:
-    """The names of the labels that `load_test_data` gives for an image folder."""
-    own = None if names_class(source) or canonical(source) in NAMES else class_names(source)
-    return own and (checkpoint.trained_on.get("classes") or own)
-
-
 def _as_trained(split: Split, source: str, seen: dict[str, Any]) -> Split:
     """An image folder with the run's labels and channels, though it may lack a class, or hold only grey images."""
     (x, y), known = split, seen.get("classes")
-    if canonical(source) in NAMES or not (names := class_names(source)):
+    if canonical(source) in NAMES or Path(source).suffix.lower() == ".npz" or is_table(source):
         return split
-    if known:
-        if strange := [names[label] for label in y.unique().tolist() if names[label] not in known]:
+    if known and (own := class_names(source)):
+        if strange := [own[label] for label in y.unique().tolist() if own[label] not in known]:
             raise InputError(f"the run had no class {strange[0]!r}, only {', '.join(known)[:200]}; rename or remove it")
-        y = torch.tensor([known.index(name) if name in known else -1 for name in names])[y]
+        y = torch.tensor([known.index(name) if name in known else -1 for name in own])[y]
     return x.repeat(1, 3, 1, 1) if (x.shape[1], seen.get("channels")) == (1, 3) else x, y
 
 
 def _test_split(datamodule: Any) -> Split:
-    from pytorch_lightning import LightningDataModule
-    from pytorch_lightning.utilities import CombinedLoader
-    from pytorch_lightning.utilities.model_helpers import is_overridden
+    from certlight.callbacks.packages import loaders_of, overrides, part_of
 
-    if not isinstance(datamodule, LightningDataModule) or not is_overridden("test_dataloader", datamodule):
+    if not isinstance(datamodule, part_of(datamodule, "core").LightningDataModule) or not overrides(
+        datamodule, "test_dataloader"
+    ):
         raise InputError(
             f"{type(datamodule).__name__} is no LightningDataModule with a test_dataloader; give other --data"
         )
@@ -70,7 +103,7 @@ def _test_split(datamodule: Any) -> Split:
         torch.default_generator.manual_seed(0)
         datamodule.prepare_data()
         datamodule.setup("test")
-        for batch in CombinedLoader(datamodule.test_dataloader()).flattened[0]:
+        for batch in loaders_of(datamodule, datamodule.test_dataloader())[0]:
             match datamodule.on_after_batch_transfer(datamodule.on_before_batch_transfer(batch, 0), 0):
                 case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
                     batches.append((x, y))

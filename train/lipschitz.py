@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from deel.torchlip import SpectralConv2d, SpectralLinear
 from torch import Tensor, nn
 
-from certify.errors import InputError
-from train.networks import Network
-from train.objectives import Objective
-from train.step import Step, not_negative
+from certlight.certify.errors import InputError
+from certlight.train.networks import Network
+from certlight.train.objectives import Objective
+from certlight.train.step import Step, not_negative
 
 
 class MaxMin(nn.Module):
@@ -86,7 +86,7 @@ class Margin(Objective):
         if not isinstance(network, LipschitzNet):
             raise InputError(
                 f"Margin needs a network with a known Lipschitz constant, which {type(network).__name__} lacks; "
-                "use train.lipschitz.LipschitzNet"
+                "use certlight.LipschitzNet"
             )
 
     def loss(self, step: Step) -> Tensor:

@@ -13,13 +13,15 @@ from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import CatMetric
 
-from certify.certifier import check_labels, check_pixels
-from certify.errors import InputError, first_line
-from train.checkpoints import FORMAT, KEY
-from train.objectives import Gaussian, Objective, Standard
-from train.regularizers import L1, ReluStability, sparsity
-from train.schedules import Cosine, Decay
-from train.step import Epsilon, Step, Term, eval_mode
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.samples import check_range
+from certlight.certify.settings import Settings
+from certlight.certify.specs.label import check_labels
+from certlight.train.checkpoints import FORMAT, KEY
+from certlight.train.objectives import Gaussian, Objective, Standard
+from certlight.train.regularizers import L1, ReluStability, sparsity
+from certlight.train.schedules import Cosine, Decay
+from certlight.train.step import Epsilon, Step, Term, eval_mode
 
 
 class Classifier(pl.LightningModule):
@@ -54,10 +56,23 @@ class Classifier(pl.LightningModule):
             term.initialise(network)
         self.config: dict[str, Any] | None = None  # what the command line built this run from
         self._seed, self._checked, self._warned = torch.initial_seed(), False, False
-        self._predictions, self._labels = CatMetric(), CatMetric()
+        self._predictions, self._labels, self._domain = CatMetric(), CatMetric(), Settings()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
+
+    def setup(self, stage: str) -> None:
+        self.adopt_domain(getattr(self.trainer, "datamodule", None))
+
+    def adopt_domain(self, datamodule: Any) -> None:
+        """Take `range` and `eps_scale` from a data module that has them, and check each ε against those."""
+        self._domain = domain = Settings(**getattr(datamodule, "certlight_domain", {}))
+        most = domain.limits[1] - domain.limits[0] if domain.limits and domain.eps_scale is None else math.inf
+        for term in self.terms:
+            if isinstance(eps := getattr(term, "eps", None), Epsilon) and eps.full > most:
+                raise InputError(
+                    f"eps is in the inputs' units, from 0 to {most:g}, such as 0.1 or 2/255; got {eps.full}"
+                )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = self.optimizer(self.parameters())
@@ -73,7 +88,7 @@ class Classifier(pl.LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         epoch = self.current_epoch + batch_idx / self.trainer.num_training_batches
-        step = Step(self.network, *self._unpack(batch), epoch)
+        step = Step(self.network, *self._unpack(batch), epoch, self._domain)
         losses, reached = {}, {"train/lr": self._set_rate(epoch)}
         total = torch.zeros((), device=self.device)
         for name, term in zip(self._names, self.terms, strict=True):
@@ -157,7 +172,7 @@ class Classifier(pl.LightningModule):
         raise InputError("a batch must be tensors (images, labels), or have the keys image and label")
 
     def _check(self, x: Tensor, y: Tensor) -> None:
-        check_pixels(x)
+        check_range(x, self._domain.limits)
         if y.shape != (len(x),) or y.is_floating_point():
             raise InputError(f"a batch has {y.dtype} labels of shape {tuple(y.shape)}; give one integer for each image")
         try:

@@ -1,4 +1,4 @@
-"""Networks that take pixels in [0, 1] and return logits.
+"""Networks that take inputs as the data has them, such as pixels in [0, 1], and return logits.
 
 Each takes `shape` (channels, height, width) and `classes`, which `fit` fills in from the data, and `mean` and `std`
 for each channel, which make normalisation the first layer.
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from certify.errors import InputError, first_line
+from certlight.certify.errors import InputError, first_line
 
 
 class Normalize(nn.Module):
@@ -26,7 +26,8 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
+        shape = (-1, *[1] * (x.dim() - 2))
+        return (x - self.mean.view(shape)) / self.std.view(shape)
 
 
 class PrunableReLU(nn.Module):

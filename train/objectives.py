@@ -1,4 +1,4 @@
-"""Objectives: what the network should classify correctly. ε and σ are in pixel units."""
+"""Objectives: what the network should classify correctly. ε and σ are in the inputs' units."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from certify.bounds.crown import crown_margins
-from certify.bounds.intervals import interval_margins
-from certify.errors import InputError
-from certify.graph.values import Interval
-from certify.smoothing.noise import make_noise
-from train.schedules import Ramp
-from train.step import Epsilon, Step, Term, eval_mode, not_negative
+from certlight.certify.bounds.crown import crown_margins
+from certlight.certify.bounds.intervals import interval_margins
+from certlight.certify.errors import InputError
+from certlight.certify.graph.values import Interval
+from certlight.certify.smoothing.noise import make_noise
+from certlight.train.schedules import Ramp
+from certlight.train.step import Epsilon, Step, Term, eval_mode, not_negative
 
 
 class Objective(Term):
@@ -41,11 +41,14 @@ class Gaussian(Objective):
         self.noise = make_noise(noise, sigma)
 
     def loss(self, step: Step) -> Tensor:
-        return F.cross_entropy(step.forward(self._noisy(step.x, 1)), step.y)
+        return F.cross_entropy(step.forward(self._noisy(step, step.x, 1)), step.y)
 
-    def _noisy(self, x: Tensor, m: int) -> Tensor:
+    def _noisy(self, step: Step, x: Tensor, m: int) -> Tensor:
         """`m` noisy copies of the batch, one after another."""
-        return self.noise.perturb(torch.cat([x] * m)).to(x.dtype)
+        copies = torch.cat([x] * m)
+        if isinstance(step.scale, Tensor):
+            return (copies + step.scale * self.noise.perturb(torch.zeros_like(copies))).to(x.dtype)
+        return self.noise.perturb(copies).to(x.dtype)
 
 
 class Consistency(Gaussian):
@@ -67,7 +70,7 @@ class Consistency(Gaussian):
         self.lam, self.eta, self.m = not_negative("lam", lam), not_negative("eta", eta), _at_least("m", m, 2)
 
     def loss(self, step: Step) -> Tensor:
-        logits = step.forward(self._noisy(step.x, self.m)).float()
+        logits = step.forward(self._noisy(step, step.x, self.m)).float()
         log_mean = _log_mean_softmax(logits, self.m)
         each = logits.log_softmax(1).unflatten(0, (self.m, -1))
         kl = (log_mean.exp() * (log_mean - each)).sum(2).mean()
@@ -96,16 +99,19 @@ class SmoothAdv(Gaussian):
 
     def loss(self, step: Step) -> Tensor:
         radius, x = self.radius * self.ramp(step.epoch), step.x
-        noise = self._noisy(torch.zeros_like(x), self.m)
+        noise = self._noisy(step, torch.zeros_like(x), self.m)
 
         def smoothed_loss(x: Tensor) -> Tensor:
             return F.nll_loss(_log_mean_softmax(step.network(torch.cat([x] * self.m) + noise), self.m), step.y)
 
         with eval_mode(step.network):
+            divisor = torch.as_tensor(step.scale).clamp(min=1e-30)
             for _ in range(self.steps if radius else 0):
-                direction = F.normalize(_gradient(smoothed_loss, x).flatten(1), eps=1e-30).view(x.shape)
-                delta = x + 2 * radius / self.steps * direction - step.x
-                x = (step.x + delta.renorm(2, 0, radius)).clamp(0, 1)
+                gradient = step.scale * _gradient(smoothed_loss, x)
+                direction = F.normalize(gradient.flatten(1), eps=1e-30).view(x.shape)
+                delta = (x - step.x) / divisor + 2 * radius / self.steps * direction
+                x = (step.x + step.scale * delta.renorm(2, 0, radius)).to(step.x.dtype)
+                x = x.clamp(*step.limits) if step.limits else x
         return F.cross_entropy(step.forward(torch.cat([x] * self.m) + noise), step.y.repeat(self.m))
 
 
@@ -138,12 +144,12 @@ class PGD(Objective):
     def attack(self, step: Step) -> Tensor:
         if not (eps := self.eps(step.epoch)):
             return step.x
-        box = Interval.around(step.x, eps)
+        box = step.box(eps).to(step.x.dtype)
         x = torch.lerp(*box, torch.rand_like(step.x))
         with eval_mode(step.network):
             for _ in range(self.steps):
                 gradient = _gradient(lambda x: F.cross_entropy(step.network(x), step.y, reduction="sum"), x)
-                x = x.add(gradient.sign(), alpha=self.step_size * eps).clamp_(*box)
+                x = x.add(gradient.sign().mul_(step.scale), alpha=self.step_size * eps).clamp_(*box)
         return x
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import yaml
 
-from certify.errors import InputError
+from certlight.certify.errors import InputError
 
-_HERE = Path(__file__).parent
-SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"  # a wheel, or a checkout
+SHIPPED = Path(__file__).parents[1] / "configs"
 FRACTION = re.compile(r"[-+]?\d+(\.\d*)? ?/ ?0*[1-9]\d*(\.\d*)?$")
 
 

@@ -6,13 +6,14 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from certify.bounds.crown import Crown
-from certify.errors import InputError
-from certify.graph.graph import Graph
-from certify.graph.ops import Piecewise, Relaxation, ReLU
-from certify.graph.values import Form, Interval
-from train.networks import PrunableReLU
-from train.step import Epsilon, Step, Term, eval_mode, not_negative, watching
+from certlight.certify.bounds.crown import Crown
+from certlight.certify.errors import InputError
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.ops import Op, Relaxation
+from certlight.certify.graph.ops.relu import Lines
+from certlight.certify.graph.values import Form, Interval
+from certlight.train.networks import PrunableReLU
+from certlight.train.step import Epsilon, Step, Term, eval_mode, not_negative, watching
 
 
 class Regularizer(Term):
@@ -76,10 +77,7 @@ class ReluStability(Regularizer):
     def loss(self, step: Step) -> Tensor:
         eps, graph = self.eps(step.epoch), step.graph
         with step.float32():
-            if self.tight:
-                bounds = tight_bounds(graph, Interval.around(step.x[: self.samples].float(), eps))
-            else:
-                bounds = step.bounds(eps, self.samples)
+            bounds = tight_bounds(graph, step.box(eps, self.samples)) if self.tight else step.bounds(eps, self.samples)
             sums = (torch.tanh(1 + bounds[node].lower * bounds[node].upper).sum() for node in step.relu_inputs())
             return -sum(sums, bounds[0].lower.new_zeros(())) / len(bounds[0].lower)
 
@@ -87,18 +85,17 @@ class ReluStability(Regularizer):
 class _ThroughActive(Crown):
     """Substitutes back through the ReLUs that are surely on, and takes the interval of every other."""
 
-    def _relaxation(self, node: int, op: Piecewise, dtype: torch.dtype) -> Relaxation:
-        if not isinstance(op, ReLU):
-            return super()._relaxation(node, op, dtype)
-        lower, upper = self.bounds[self.graph.nodes[node].inputs[0]]
-        on = (lower >= 0).to(dtype)
-        return on, on, (1 - on) * upper.relu()
+    def _relax(self, op: Op, x: list[Interval]) -> Relaxation:
+        if not op.splits:
+            return op.relax(*x)
+        on = (x[0].lower >= 0).to(x[0].lower.dtype)
+        return Lines(on, on, (1 - on) * x[0].upper.relu())
 
 
 def tight_bounds(graph: Graph, box: Interval) -> list[Interval]:
     """Xiao et al.'s improved interval arithmetic, spent on the ReLUs that plain intervals leave unstable."""
     bounds = [box]
-    relu_inputs = [node.inputs[0] for node in graph.nodes if isinstance(node.op, ReLU)]
+    relu_inputs = [node.inputs[0] for node in graph.nodes if node.op.splits]
     for i, (op, inputs) in graph.steps():
         lower, upper = op.interval(*(bounds[source] for source in inputs))
         if i in relu_inputs[1:] and (unstable := (lower < 0) & (upper > 0)).any():
@@ -152,7 +149,7 @@ class ReluPruning(Regularizer):
     def initialise(self, network: nn.Module) -> None:
         if not _prunable(network):
             raise InputError(
-                f"ReluPruning needs layers of train.networks.PrunableReLU; {type(network).__name__} has none"
+                f"ReluPruning needs layers of certlight.train.networks.PrunableReLU; {type(network).__name__} has none"
             )
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
-from callbacks.base import Certification
+from certlight.callbacks.base import Certification
 
 
 class _Kept(ModelCheckpoint):
@@ -47,9 +47,9 @@ def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_fol
     kept: list[pl.Callback] = []
     certifying = [callback for callback in callbacks if isinstance(callback, Certification)]
     if certifying and not any(isinstance(callback, ModelCheckpoint) and callback.monitor for callback in callbacks):
-        first = min(certifying, key=lambda callback: callback._prefix != "val/exact/")
-        monitor = first._prefix + [name for name in first._jobs[0][1] if name.startswith("certified_acc")][-1]
-        period = math.lcm(first._period, validation_period)
+        first = min(certifying, key=lambda callback: callback.group != "exact")
+        monitor = [name for name in first.metrics(first.certifiers[0]) if "/certified_acc" in name][-1]
+        period = math.lcm(first.every_n_epochs, validation_period)
         kept.append(
             BestCheckpoint(
                 filename="best",

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from certify.errors import InputError
+from certlight.certify.errors import InputError
 
 
 class Ramp:

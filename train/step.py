@@ -2,35 +2,44 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from certify.bounds.intervals import interval_bounds
-from certify.errors import InputError
-from certify.graph.graph import Graph, Node
-from certify.graph.lowering import trace
-from certify.graph.ops import Conv, Dense, ReLU, Scale
-from certify.graph.values import Interval
-from train.schedules import Ramp
+from certlight.certify.bounds.intervals import interval_bounds
+from certlight.certify.errors import InputError
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.passes import folded
+from certlight.certify.graph.tracer import trace
+from certlight.certify.graph.values import Interval
+from certlight.certify.samples import check_range, per_input
+from certlight.certify.settings import PIXELS, Settings
+from certlight.train.schedules import Ramp
 
 
 class Step:
-    """A network and a batch, with pixels `x` in [0, 1]. Bounds are computed once, however many terms ask.
+    """A network and a batch, with inputs `x`. Bounds are computed once, however many terms ask.
 
     Attributes:
         epoch: The position in the run, such as 2.5 in the middle of the third epoch.
         inputs: What the objective trained on: `x`, or its noisy or adversarial copies.
+        limits: Where inputs lie, or None.
+        scale: The factor on ε and σ for each input.
     """
 
-    def __init__(self, network: nn.Module, x: Tensor, y: Tensor, epoch: float = 0.0) -> None:
+    def __init__(
+        self, network: nn.Module, x: Tensor, y: Tensor, epoch: float = 0.0, domain: Settings | None = None
+    ) -> None:
+        self.limits = domain.limits if domain else PIXELS
+        self.scale: Tensor | float = 1.0
+        if domain and domain.eps_scale is not None:
+            self.scale = per_input("eps_scale", domain.eps_scale, x).float()
         self.network, self.x, self.y, self.epoch, self.inputs = network, x, y, epoch, x
         self._bounds: dict[tuple[float, int | None], list[Interval]] = {}
         self._norms: dict[nn.Module, str] = {
@@ -57,18 +66,22 @@ class Step:
             statistics[f"{self._norms[module]}.running_mean"] = mean.flatten()
             statistics[f"{self._norms[module]}.running_var"] = (x - mean).square().mean(axes)
         with eval_mode(self.network):
-            return _folded(trace(lambda x: functional_call(self.network, statistics, x), self.x, torch.float32))
+            return folded(trace(lambda x: functional_call(self.network, statistics, x), self.x, torch.float32))
+
+    def box(self, eps: float, samples: int | None = None) -> Interval:
+        """The inputs within `eps` of the first `samples` of `x`."""
+        return Interval.around(self.x[:samples].float(), eps * self.scale, self.limits)
 
     def bounds(self, eps: float, samples: int | None = None) -> list[Interval]:
-        """Interval bounds on each node of `graph`, for pixels within `eps` of the first `samples` of `x`."""
+        """Interval bounds on each node of `graph`, for the inputs in that `box`."""
         if (eps, samples) not in self._bounds:
             graph = self.graph
             with self.float32():
-                self._bounds[eps, samples] = interval_bounds(graph, Interval.around(self.x[:samples].float(), eps))
+                self._bounds[eps, samples] = interval_bounds(graph, self.box(eps, samples))
         return self._bounds[eps, samples]
 
     def relu_inputs(self) -> list[int]:
-        return [node.inputs[0] for node in self.graph.nodes if isinstance(node.op, ReLU)]
+        return [node.inputs[0] for node in self.graph.nodes if node.op.splits]
 
     def float32(self) -> torch.autocast:
         """A bound is a small difference of large numbers, which 16 bits would lose."""
@@ -82,6 +95,8 @@ class Term:
         weight: Its factor in the loss. 0 switches it off.
     """
 
+    _checked = False
+
     def __init__(self, weight: float = 1.0) -> None:
         self.weight = not_negative("weight", weight)
 
@@ -89,6 +104,25 @@ class Term:
     def name(self) -> str:
         """Its loss is logged as `train/<name>`."""
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def __call__(self, network: nn.Module, x: Tensor, y: Tensor, epoch: float = 1e9, **domain: Any) -> Tensor:
+        """The weighted loss on a batch, for a training loop of your own.
+
+        Args:
+            network: It turns `x` into logits.
+            x: Inputs in [0, 1], unless `range` says otherwise.
+            y: Their classes.
+            epoch: The position in the run, such as 2.5, which moves ε along its ramp. By default ε has its full size.
+            domain: `range` and `eps_scale`, as for the certifiers.
+        """
+        if strange := domain.keys() - {"range", "eps_scale"}:
+            raise InputError(f"a loss takes range and eps_scale, but not {min(strange)}; normalise inside the network")
+        settings = Settings(**domain)
+        if not self._checked:  # only once, since it waits for the device
+            check_range(x, settings.limits)
+            self._checked = True
+        loss = self.loss(Step(network, x / 255 if x.dtype == torch.uint8 else x, y, epoch, settings))
+        return x.new_zeros((), dtype=torch.float32) if loss is None else self.weight * loss
 
     def initialise(self, network: nn.Module) -> None:
         """Set the weights that training starts from."""
@@ -105,9 +139,7 @@ class Epsilon:
     """An ℓ∞ radius that ramps up."""
 
     def __init__(self, eps: float, ramp: Sequence[float]) -> None:
-        if not 0 <= eps <= 1:
-            raise InputError(f"eps is in pixel units, from 0 to 1, such as 0.1 or 2/255; got {eps}")
-        self.full, self.ramp = eps, Ramp(ramp)
+        self.full, self.ramp = not_negative("eps", eps), Ramp(ramp)
 
     def __call__(self, epoch: float) -> float:
         return self.full * self.ramp(epoch)
@@ -139,26 +171,3 @@ def watching(layers: Sequence[nn.Module], note: Callable[[nn.Module, Tensor], No
     finally:
         for hook in hooks:
             hook.remove()
-
-
-def _folded(graph: Graph) -> Graph:
-    """Per-channel scaling, such as batch norm, merged into the layer before: the same bounds for far less work."""
-    readers = Counter(source for node in graph.nodes for source in node.inputs)
-    nodes, place = [graph.nodes[0]], {0: 0}
-    for i, (op, inputs) in graph.steps():
-        before = nodes[place[inputs[0]]]
-        layer, channels = before.op, (op.shape[0], *[1] * (len(op.shape) - 1))
-        if (
-            isinstance(op, Scale)
-            and (isinstance(layer, Conv) or (isinstance(layer, Dense) and len(op.shape) == 1))
-            and readers[inputs[0]] == 1
-            and all(t.numel() == 1 or t.shape == channels for t in op.tensors().values())
-        ):
-            weight = layer.weight * op.weight.view(-1, *[1] * (layer.weight.ndim - 1))
-            bias = op.forward(weight.new_zeros(channels) if layer.bias is None else layer.bias)
-            place[i] = place[inputs[0]]
-            nodes[place[i]] = Node(replace(layer, weight=weight, bias=bias), before.inputs)
-        else:
-            place[i] = len(nodes)
-            nodes.append(Node(op, tuple(place[source] for source in inputs)))
-    return Graph(tuple(nodes))

@@ -6,17 +6,17 @@ from math import inf
 import torch
 from torch import Tensor
 
-from certify.graph.ops import Tuning
+from certlight.certify.graph.ops import Tuning
 
 
 class _Layer:
     def __init__(self, tuning: Tuning) -> None:
-        assert tuning.theta is not None and tuning.rows is not None
-        self.tuning, self.theta, self.best = tuning, tuning.theta, tuning.theta.detach().clone()
+        assert tuning.parameters is not None and tuning.rows is not None
+        self.tuning, self.values, self.best = tuning, tuning.parameters, tuning.parameters.detach().clone()
         self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
         self.rate, self.ceiling = self.best.new_tensor(0.3), self.best.new_tensor(1.0)
         if tuning.side is not None:
-            # A slope lies in [0, 1], but a multiplier has the scale of its layer's coefficients.
+            # α lies in [0, 1], but β has the scale of its layer's coefficients.
             rows, split = tuning.rows.detach().abs(), tuning.side.abs().float()
             typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
             self.rate, self.ceiling = torch.lerp(self.rate, 0.4 * (rows + typical), split), 1 + 1e30 * split
@@ -26,24 +26,24 @@ class Ascent:
     """Adam, going uphill on each row's bound. torch.optim imports the compiler, which takes longer than most proofs."""
 
     def __init__(self, tunings: Iterable[Tuning]) -> None:
-        self._layers, self._steps = [_Layer(tuning) for tuning in tunings if tuning.theta is not None], 0
+        self._layers, self._steps = [_Layer(tuning) for tuning in tunings if tuning.parameters is not None], 0
         self.highest = torch.full((len(self._layers[0].best),), -inf, device=self._layers[0].best.device)
 
     def note(self, bound: Tensor) -> None:
         better, self.highest = (bound > self.highest).float(), torch.fmax(self.highest, bound)
         for layer in self._layers:
-            layer.best.lerp_(layer.theta, better.view(-1, *[1] * (layer.theta.dim() - 1)))
+            layer.best.lerp_(layer.values, better.view(-1, *[1] * (layer.values.dim() - 1)))
 
     def step(self, total: Tensor) -> None:
         self._steps += 1
         size = 0.92**self._steps * (1 - 0.99**self._steps) ** 0.5 / (1 - 0.8**self._steps)
-        gradients = torch.autograd.grad(total, [layer.theta for layer in self._layers])
+        gradients = torch.autograd.grad(total, [layer.values for layer in self._layers])
         for layer, gradient in zip(self._layers, gradients, strict=True):
             layer.mean.lerp_(gradient, 0.2)
             layer.square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-            layer.theta.addcmul_(layer.square.rsqrt().mul_(layer.mean), layer.rate, value=size).relu_()
-            torch.minimum(layer.theta, layer.ceiling, out=layer.theta)
+            layer.values.addcmul_(layer.square.rsqrt().mul_(layer.mean), layer.rate, value=size).relu_()
+            torch.minimum(layer.values, layer.ceiling, out=layer.values)
 
     def finish(self) -> None:
         for layer in self._layers:
-            layer.tuning.theta = layer.best
+            layer.tuning.parameters = layer.best

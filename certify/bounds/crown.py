@@ -9,14 +9,14 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from certify.bounds import TINY
-from certify.bounds.ascent import Ascent
-from certify.bounds.ball import Ball
-from certify.bounds.intervals import margin_matrix
-from certify.bounds.rounding import Rounding
-from certify.graph.graph import Graph, Node
-from certify.graph.ops import Add, Affine, Conv, Dense, Piecewise, Relaxation, ReLU, Reshape, Tuning
-from certify.graph.values import Form, Interval
+from certlight.certify.bounds.ascent import Ascent
+from certlight.certify.bounds.intervals import margin_matrix
+from certlight.certify.bounds.rounding import Rounding
+from certlight.certify.graph import TINY
+from certlight.certify.graph.graph import Graph, Node
+from certlight.certify.graph.ops import Op, Relaxation, Tuning
+from certlight.certify.graph.values import Form, Interval
+from certlight.certify.regions.base import Region
 
 Tunings = dict[int, Tuning]  # by node
 
@@ -29,7 +29,7 @@ def chunk_elements(device: torch.device) -> int:
 class Crown:
     """Lower bounds on linear forms of any node, given valid `bounds` on the nodes before it.
 
-    The input lies in the first of the `bounds`, and also in `ball` if there is one. With `rounding`, a bound on a
+    The input lies in `region`, which is by default the first of the `bounds`. With `rounding`, a bound on a
     float64 form holds despite every error that it lists. Without, as in training, arithmetic is taken to be exact.
     """
 
@@ -38,49 +38,42 @@ class Crown:
         graph: Graph,
         bounds: list[Interval],
         deadline: float = inf,
-        ball: Ball | None = None,
+        region: Region | None = None,
         rounding: Rounding | None = None,
     ) -> None:
-        self.graph, self.bounds, self.deadline, self.ball, self.rounding = graph, bounds, deadline, ball, rounding
-        self._boxes: dict[torch.dtype, Interval] = {}
+        self.graph, self.bounds, self.deadline, self.rounding = graph, bounds, deadline, rounding
+        self.region = Region(*bounds[0], bounds[0].lower) if region is None else region
+        self._regions: dict[torch.dtype, Region] = {}
         self._relaxations: dict[tuple[int, torch.dtype], Relaxation] = {}
         self._widest = 1
 
-    @cached_property
-    def _graph32(self) -> Graph:
-        return self.graph.to(dtype=torch.float32)
+    def _relax(self, op: Op, x: list[Interval]) -> Relaxation:
+        return op.relax(*x)
 
-    def _relaxation(self, node: int, op: Piecewise, dtype: torch.dtype) -> Relaxation:
-        if (node, dtype) not in self._relaxations:
-            self._relaxations[node, dtype] = op.relax(self.bounds[self.graph.nodes[node].inputs[0]].to(dtype))
-        return self._relaxations[node, dtype]
+    def _relaxation(self, node: int, op: Op, dtype: torch.dtype) -> Relaxation:
+        if not op.affine and (node, dtype) not in self._relaxations:
+            x = [self.bounds[source].to(dtype) for source in self.graph.nodes[node].inputs]
+            self._relaxations[node, dtype] = self._relax(op, x)
+        return self._relaxations.get((node, dtype))
 
     def substitute(self, node: int, form: Form, tunings: Tunings | None = None) -> tuple[Form, Tensor]:
         """A form over the input, and a constant, whose sum is nowhere above `form` at `node`."""
         dtype = form.coefficients.dtype
-        weights = self.graph if dtype == self.bounds[0].lower.dtype else self._graph32
+        graph = self.graph if dtype == self.bounds[0].lower.dtype else self.graph.float32
         forms, constant = {node: form}, form.coefficients.new_zeros(len(form.coefficients))
         constant = constant - TINY if self.rounding else constant
         for i in range(node, 0, -1):
             if i not in forms:
                 continue
-            form, (op, inputs) = forms.pop(i), self.graph.nodes[i]
+            form, (op, inputs) = forms.pop(i), graph.nodes[i]
             if self.rounding and dtype == torch.float64 and i not in self._paid_for:
-                constant = constant - _charge(form, self.rounding.errors[i])
-            if isinstance(op, Piecewise):
-                tuning = None if tunings is None else tunings.setdefault(i, Tuning())
-                form, gap = op.substitute(form, self._relaxation(i, op, dtype), tuning)
-                constant = constant + gap
-            elif isinstance(affine := weights.nodes[i].op, Affine):
-                if affine.bias is not None:
-                    constant = constant + form.dot_constant(affine.bias)
-                form = affine.transpose(form)
-            elif isinstance(op, Reshape):
-                form = Form(form.dense().coefficients.reshape(-1, *op.in_shape), op.in_shape, form.owner)
-            else:
-                assert isinstance(op, Add)
-            self._widest = max(self._widest, form.coefficients.shape[1:].numel())
-            for source in inputs:
+                # Each neuron's error counts by its coefficient, and so does not grow with depth as it would by |W|.
+                constant = constant - form.dot(form.coefficients.abs(), self.rounding.errors[i])
+            tuning = None if tunings is None or op.affine else tunings.setdefault(i, Tuning())
+            over_inputs, offset = op.substitute(form, self._relaxation(i, op, dtype), tuning)
+            constant = constant if offset is None else constant + offset
+            for source, form in zip(inputs, over_inputs, strict=True):
+                self._widest = max(self._widest, form.coefficients.shape[1:].numel())
                 forms[source] = forms[source] + form if source in forms else form
         return forms[0], constant
 
@@ -89,47 +82,35 @@ class Crown:
         """Nodes that need no charge of their own. What float64 loses at an exact ReLU is in proportion to the
         coefficients that it passes on, so the layer before pays for it, unless another reader may cancel those.
         """
-        nodes = self.graph.nodes
-        readers = Counter(source for node in nodes for source in node.inputs)
-        layers = {i for i, node in self.graph.steps() if isinstance(node.op, Affine) and readers[i] == 1}
-        return {
-            i
-            for i, (op, inputs) in self.graph.steps()
-            if isinstance(op, Reshape) or (isinstance(op, ReLU) and not op.roundoffs and inputs[0] in layers)
+        readers = Counter(source for node in self.graph.nodes for source in node.inputs)
+        layers = {i for i, (op, _) in self.graph.steps() if op.affine and not op.copies and readers[i] == 1}
+        exact_relus = {
+            i for i, (op, inputs) in self.graph.steps() if op.splits and not op.roundoffs and inputs[0] in layers
         }
+        return exact_relus | {i for i, (op, _) in self.graph.steps() if op.copies}
 
     def minimum(self, node: int, form: Form, tunings: Tunings | None = None) -> Tensor:
         form, constant = self.substitute(node, form, tunings)
         return self.input_minimum(form) + constant
 
     def input_minimum(self, form: Form) -> Tensor:
-        dtype, rows = form.coefficients.dtype, form.coefficients
-        error = self.rounding.errors[0] if self.rounding and dtype == torch.float64 else None
-        if self.ball:
-            least = self.ball.to(dtype).minimum(form, self.bounds[0].to(dtype))
-            return least if error is None else least - _charge(form, error)
-        if dtype not in self._boxes:
-            lower, upper = box = self.bounds[0].to(dtype)
-            self._boxes[dtype] = box if error is None else Interval(lower - error, upper + error)
-        lower, upper = self._boxes[dtype]
-        positive = rows.relu()
-        return form.dot(positive, lower) + form.dot(rows - positive, upper)
-
-    def input_minimiser(self, form: Form) -> Tensor:
-        return self.ball.minimiser(form, self.bounds[0]) if self.ball else form.minimiser(self.bounds[0])
+        if (dtype := form.coefficients.dtype) not in self._regions:
+            error = self.rounding.errors[0] if self.rounding and dtype == torch.float64 else None
+            self._regions[dtype] = self.region.to(dtype) if error is None else self.region.widened(error)
+        return self._regions[dtype].minimum(form)
 
     @torch.no_grad()
     def optimise(self, node: int, form: Form, tunings: Tunings, steps: int, goal: Tensor | None) -> None:
         """Leave in `tunings` the best parameters that each row met. The search runs in float32, and proves nothing."""
         form, ascent = form.to(torch.float32), None
         for tuning in tunings.values():
-            if tuning.theta is not None:
-                tuning.theta.requires_grad_()
+            if tuning.parameters is not None:
+                tuning.parameters.requires_grad_()
         for step in range(steps):
             with torch.enable_grad():
                 bound = self.minimum(node, form, tunings)
                 total = bound.sum()
-            if all(tuning.theta is None for tuning in tunings.values()):
+            if all(tuning.parameters is None for tuning in tunings.values()):
                 return
             ascent = ascent or Ascent(tunings.values())
             ascent.note(bound)
@@ -171,7 +152,7 @@ class Crown:
 
         `first_only` leaves all but the first layer to intervals. `new_box` says that the input's bounds have shrunk.
         """
-        readers = {node.inputs[0]: node.op for node in self.graph.nodes if isinstance(node.op, Piecewise)}
+        readers = {source: op for op, inputs in self.graph.nodes if not op.affine for source in inputs}
         depth = self.graph.propagate(0, _mixing_depth)
         changed = new_box
         for i, node in self.graph.steps():
@@ -180,17 +161,18 @@ class Crown:
                 fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)
                 self.bounds[i] = self.bounds[i].intersect(fresh)
             # Over a box, the first layer's intervals are exact.
-            wanted = depth[i] == 1 and self.ball is not None if first_only else depth[i] > 1
-            if wanted and i in readers and not isinstance(node.op, Piecewise):
-                self._tighten_node(i, readers[i], steps, every=first_only)
+            wanted = depth[i] == 1 and not self.region.fills_box if first_only else depth[i] > 1
+            if wanted and i in readers and node.op.affine:
+                self.tighten_node(i, steps, None if first_only else readers[i])
                 changed = True
 
-    def _tighten_node(self, node: int, reader: Piecewise, steps: int, every: bool) -> None:
+    def tighten_node(self, node: int, steps: int, reader: Op | None = None) -> None:
+        """Shrink the bounds of the neurons that matter to their `reader`, or else of all."""
         lower, upper = (bound.clone(memory_format=torch.contiguous_format) for bound in self.bounds[node])
         self.bounds[node] = Interval(lower, upper)
         # Upper bounds first: most open ReLUs turn out to be off, and then need no lower one.
         for sign, side in ((-1.0, upper.flatten(1)), (1.0, lower.flatten(1))):
-            wanted = upper > lower if every else reader.undecided(self.bounds[node])
+            wanted = reader.undecided(self.bounds[node]) if reader else upper > lower
             if steps and wanted.dim() > 2:  # in a wide convolution, tuning takes long and gains little
                 wanted &= wanted.sum(tuple(range(1, wanted.dim())), keepdim=True) <= 128
             owner, neurons = wanted.flatten(1).nonzero().unbind(1)
@@ -203,13 +185,8 @@ class Crown:
             side[owner, neurons] = sign * torch.maximum(sign * side[owner, neurons], found)
 
 
-def _charge(form: Form, errors: Tensor) -> Tensor:
-    """Each neuron's error counts by its coefficient. Through these it does not grow with depth, as through |W|."""
-    return form.dot(form.coefficients.abs(), errors)
-
-
 def _mixing_depth(node: Node, depths: list[int]) -> int:
-    return max(depths) + isinstance(node.op, Dense | Conv | Add)
+    return max(depths) + node.op.mixes
 
 
 def crown_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:
@@ -217,4 +194,4 @@ def crown_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:
     rows = margin_matrix(y, bounds[-1].lower)
     owner = torch.arange(len(y), device=y.device).repeat_interleave(rows.shape[1])
     form = Form(rows.flatten(0, 1), graph.nodes[-1].shape, owner)
-    return Crown(graph, bounds).minimum(len(graph.nodes) - 1, form).view(len(y), -1)
+    return Crown(graph, bounds).minimum(graph.last, form).view(len(y), -1)

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from certify.bounds.crown import Crown
-from certify.bounds.rounding import Rounding, rounded_bounds
-from certify.graph.graph import Graph
-from certify.graph.values import Form, Interval
+from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.rounding import Rounding, rounded_bounds
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.values import Form, Interval
 
 
 def at_points(graph: Graph, x: Tensor) -> Crown:
@@ -21,7 +21,7 @@ def at_points(graph: Graph, x: Tensor) -> Crown:
 
 def least(crown: Crown, rows: Tensor, owner: Tensor) -> Tensor:
     """A lower bound on each of `rows` times the outputs of its `owner`."""
-    last, shape = len(crown.graph.nodes) - 1, crown.graph.nodes[-1].shape
+    last, shape = crown.graph.last, crown.graph.nodes[-1].shape
     return crown.minima(last, len(rows), lambda part: Form(rows[part], shape, owner[part]))
 
 

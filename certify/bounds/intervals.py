@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certify.bounds import TINY
-from certify.bounds.rounding import Rounding
-from certify.graph.graph import Graph
-from certify.graph.ops import Dense
-from certify.graph.values import Interval
+from certlight.certify.bounds.rounding import Rounding
+from certlight.certify.graph import TINY
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.values import Interval
 
 
 def interval_bounds(graph: Graph, box: Interval) -> list[Interval]:
@@ -23,16 +22,10 @@ def margin_matrix(y: Tensor, like: Tensor) -> Tensor:
 
 
 def interval_minimum(graph: Graph, bounds: list[Interval], rows: Tensor, rounding: Rounding | None = None) -> Tensor:
-    """Lower bounds on `rows` (samples, rows, outputs) times the outputs. A last dense layer is folded in first."""
-    last, box, constant = graph.nodes[-1], bounds[-1], rows.new_zeros(())
-    if rounding:
-        error = rounding.errors[-1] if isinstance(last.op, Dense) else rounding.own * box.magnitude
-        constant = -(rows.abs() @ error[..., None])[..., 0] - TINY
-    if isinstance(last.op, Dense):
-        if last.op.bias is not None:
-            constant = constant + rows @ last.op.bias
-        rows, box = rows @ last.op.weight, bounds[last.inputs[0]]
-    return (rows.clamp(min=0) @ box.lower[..., None] + rows.clamp(max=0) @ box.upper[..., None])[..., 0] + constant
+    """Lower bounds on `rows` (samples, rows, outputs) times the outputs."""
+    op, inputs = graph.nodes[-1]
+    least = op.least(rows, [bounds[source] for source in inputs], bounds[-1])
+    return least - (rows.abs() @ rounding.errors[-1][..., None])[..., 0] - TINY if rounding else least
 
 
 def interval_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:

@@ -6,17 +6,15 @@ such a term. A bound that holds for all of those holds for the run. docs/soundne
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from certify.graph.graph import Graph
-from certify.graph.ops import Op
-from certify.graph.values import Interval
-
-Arithmetic = Literal["float32", "real"]
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.ops import Op
+from certlight.certify.graph.values import Batch, Interval
+from certlight.certify.settings import Arithmetic
 
 # A rounded sum's error is at least 2⁻²⁴ of its size, so below this no step of a run comes near float32's 2¹²⁸.
 _LARGEST_ERROR = 2.0**78
@@ -28,7 +26,7 @@ def own_error(graph: Graph) -> float:
 
 
 @dataclass
-class Rounding:
+class Rounding(Batch):
     """For a batch of allowed sets, `errors[i]` bounds the free term of each neuron of node i.
 
     It has two parts: what a float32 run can lose there, if that is the `arithmetic`, and `own` times the size of the
@@ -59,9 +57,6 @@ class Rounding:
         """The samples in which a value may be too large for the bounds to hold, or is not a number."""
         largest = torch.stack([error.flatten(1).amax(1) for error in self.errors]).amax(0)
         return ~(largest < _LARGEST_ERROR)
-
-    def take(self, samples: Tensor) -> Rounding:
-        return replace(self, errors=[error[samples] for error in self.errors])
 
 
 def rounded_bounds(graph: Graph, box: Interval, arithmetic: Arithmetic) -> tuple[list[Interval], Rounding]:

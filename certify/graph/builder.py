@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certify.errors import UnsupportedError
-from certify.graph.graph import Graph, Node, input_node
-from certify.graph.ops import Add, Conv, Dense, Gather, MaxMin, Op, Reshape, Scale
-from certify.graph.values import Shape
+from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.graph import Graph, Node, input_node
+from certlight.certify.graph.ops import Add, Conv, Dense, Gather, MaxMin, Op, Reshape, Scale
+from certlight.certify.graph.values import Shape
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from certify.graph.ops import Add, Affine, Op, Piecewise, Reshape
-from certify.graph.values import Shape
+from certlight.certify.graph.ops import Op, Reshape
+from certlight.certify.graph.values import Shape
 
 T = TypeVar("T")
 
@@ -35,19 +36,13 @@ class Graph:
 
     nodes: tuple[Node, ...]
 
-    def __post_init__(self) -> None:
-        # Bounds and encodings tell these kinds apart, and would take any other for one of them.
-        for op, inputs in self.nodes[1:]:
-            if not (isinstance(op, Add) or (isinstance(op, Affine | Piecewise | Reshape) and len(inputs) == 1)):
-                raise TypeError(f"{type(op).__name__} must be Affine or Piecewise, with one input")
-
     def __call__(self, x: Tensor) -> Tensor:
         last_use = {source: i for i, node in self.steps() for source in node.inputs}
         values = {0: x}
         for i, node in self.steps():
             values[i] = node.op.forward(*(values[source] for source in node.inputs))
             values = {source: value for source, value in values.items() if last_use.get(source) != i}
-        return values[len(self.nodes) - 1]
+        return values[self.last]
 
     def steps(self) -> Iterator[tuple[int, Node]]:
         """The nodes after the input, with their numbers."""
@@ -61,18 +56,36 @@ class Graph:
         return values
 
     @property
+    def last(self) -> int:
+        return len(self.nodes) - 1
+
+    @property
+    def outputs(self) -> int:
+        return prod(self.nodes[-1].shape)
+
+    @property
+    def encodable(self) -> bool:
+        return all(node.op.encodable for node in self.nodes)
+
+    @cached_property
     def neurons(self) -> int:
         return sum(prod(node.shape) for node in self.nodes)
 
     def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Graph:
         return Graph(tuple(Node(node.op.to(device, dtype), node.inputs) for node in self.nodes))
 
-    def split_affine(self) -> tuple[Graph, Graph]:
-        """The longest leading chain of affine operations that all later ones depend on alone, and the rest."""
-        cut = 0
-        for i, node in self.steps():
-            if not isinstance(node.op, Affine | Reshape) or any(min(n.inputs) < i for n in self.nodes[i + 1 :]):
-                break
-            cut = i
-        rest = (Node(node.op, tuple(source - cut for source in node.inputs)) for node in self.nodes[cut + 1 :])
-        return Graph(self.nodes[: cut + 1]), Graph((input_node(self.nodes[cut].shape), *rest))
+    @cached_property
+    def float32(self) -> Graph:
+        return Graph(tuple(Node(node.op.float32, node.inputs) for node in self.nodes))
+
+    def take(self, samples: Tensor | slice) -> Graph:
+        """For some of the samples. Only a region's head can differ between them."""
+        nodes = tuple(Node(node.op.take(samples), node.inputs) for node in self.nodes)
+        return self if nodes == self.nodes else Graph(nodes)
+
+    def then(self, tail: Graph) -> Graph:
+        """The graph that feeds this one's output to `tail`."""
+        last, shape = self.last, self.nodes[-1].shape
+        joint = Node(Reshape(in_shape=shape, shape=tail.nodes[0].shape), (last,))
+        rest = (Node(op, tuple(last + 1 + source for source in inputs)) for op, inputs in tail.nodes[1:])
+        return Graph((*self.nodes, joint, *rest))

@@ -18,11 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from certify.errors import UnsupportedError
-from certify.graph import reductions  # noqa: F401 (registers its rules)
-from certify.graph.builder import Builder, Value
-from certify.graph.functions import RULES
-from certify.graph.graph import Graph
+from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.builder import Builder, Value
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.rules import RULES, load_rules
 
 # These learn nothing about the values of their first argument,
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "device", "dtype", "is_cuda", "is_cpu"}
@@ -30,6 +29,8 @@ _METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "requires_grad
 _METADATA |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
 # and these nothing about those of the others.
 _TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+# These have no rule, but are often computed beside the logits. They are refused only if their result is used.
+_BESIDE = {"softmax", "log_softmax", "sigmoid", "argmax"}
 _TORCH_MODULES = (None, "torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
 
 
@@ -54,6 +55,12 @@ def _place() -> str:
     return f"layer {name!r} ({type(modules[0]).__name__})" if name else type(modules[0]).__name__
 
 
+def _refusal(what: str) -> Refusal:
+    refusal = Refusal(f"{_place()} uses {what}, which the bounds do not support; replace it, or certify by smoothing")
+    refusal.what = what
+    return refusal
+
+
 def _memory(tensor: Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()
@@ -66,13 +73,13 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.builder = Builder(tuple(x.shape[1:]), x.device, dtype)
         # Holding a tensor keeps its id and its memory from being reused. Positions, as of a maximum, have no value.
-        self.traced: dict[int, tuple[Tensor, int, Value | None]] = {}
+        self.traced: dict[int, tuple[Tensor, int, Value | Refusal | None]] = {}
         self.memories: set[int] = set()
         self.refusal: Refusal | None = None
         self.busy = False
         self.track(x, Value(0, tuple(x.shape)))
 
-    def track(self, tensor: Tensor, value: Value | None) -> None:
+    def track(self, tensor: Tensor, value: Value | Refusal | None) -> None:
         self.traced[id(tensor)] = (tensor, tensor._version, value)
         self.memories.add(_memory(tensor) or -1)
 
@@ -82,15 +89,17 @@ class _Tracer(TorchFunctionMode):
         tensor, version, value = self.traced[id(argument)]
         if tensor._version != version:
             raise UnsupportedError("on a tensor that was changed in place through a view")
+        if isinstance(value, Refusal):
+            self._raise(value)
         if value is None:
             raise UnsupportedError("on an index that depends on the input")
         return value
 
     def refuse(self, what: str) -> NoReturn:
-        hint = "return the logits" if "softmax" in what else "replace it, or certify by smoothing"
-        if not self.refusal:
-            self.refusal = Refusal(f"{_place()} uses {what}, for which there are no exact bounds; {hint}")
-            self.refusal.what = what
+        self._raise(_refusal(what))
+
+    def _raise(self, refusal: Refusal) -> NoReturn:
+        self.refusal = self.refusal or refusal
         raise self.refusal from None
 
     @contextmanager
@@ -115,6 +124,10 @@ class _Tracer(TorchFunctionMode):
             with self._working() if name in _METADATA or name in _TEMPLATES else nullcontext():
                 return func(*args, **kwargs)
         rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
+        if rule is None and own and name in _BESIDE and "out" not in kwargs:
+            with self._working():
+                self.track(result := func(*args, **kwargs), _refusal(name))
+            return result
         if rule is None or not own:
             self.refuse(name)
         if strange := {type(tensor) for tensor in constants} - {Tensor, nn.Parameter}:
@@ -179,6 +192,7 @@ def trace(
     forward: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype | None = None, *, guarded: bool = False
 ) -> Graph:
     """The graph of `forward` on inputs like `x`, unchecked. Gradients flow from it to the live parameters."""
+    load_rules()
     gradients = torch.is_grad_enabled()
     # Inference tensors do not count their changes in place.
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast(x.device.type, enabled=False):
@@ -202,5 +216,7 @@ def trace(
         )
     try:
         return tracer.builder.finish(tracer.value(output))
+    except Refusal:
+        raise
     except UnsupportedError as error:
         raise UnsupportedError(f"the network's output rests {error}; return logits made without that") from None

@@ -1,17 +1,41 @@
-"""The values that bounds are made of: intervals, and linear forms over a layer."""
+"""The values that bounds are made of: intervals, tubes, and linear forms over a layer."""
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Shape = tuple[int, ...]
+
+
+class Batch:
+    """Something whose tensors all have one entry a sample, as have those of its parts."""
+
+    def take(self, samples: Tensor | slice) -> Self:
+        taken = copy(self)
+        vars(taken).update({name: _taken(value, samples) for name, value in vars(self).items()})
+        return taken
+
+    def to(self, target: torch.device | torch.dtype) -> Self:
+        """With its own tensors on another device, or in another precision."""
+        moved = copy(self)
+        vars(moved).update({name: value.to(target) for name, value in vars(self).items() if isinstance(value, Tensor)})
+        return moved
+
+
+def _taken(value: Any, samples: Tensor | slice) -> Any:
+    if isinstance(value, Tensor):
+        return value[samples]
+    if isinstance(value, list):
+        return [_taken(part, samples) for part in value]
+    return value.take(samples) if hasattr(value, "take") and not isinstance(value, torch.nn.Module) else value
 
 
 class Interval(NamedTuple):
@@ -21,9 +45,9 @@ class Interval(NamedTuple):
     upper: Tensor
 
     @classmethod
-    def around(cls, x: Tensor, eps: float | Tensor) -> Interval:
-        """The pixels within `eps` of `x` that are still in [0, 1]."""
-        return cls((x - eps).clamp(min=0), (x + eps).clamp(max=1))
+    def around(cls, x: Tensor, eps: float | Tensor, range: tuple[float, float] | None = (0, 1)) -> Interval:
+        """The inputs within `eps` of `x` that are still in `range`."""
+        return cls((x - eps).clamp(min=range[0]), (x + eps).clamp(max=range[1])) if range else cls(x - eps, x + eps)
 
     @property
     def magnitude(self) -> Tensor:
@@ -39,6 +63,23 @@ class Interval(NamedTuple):
         """For two bounds on the same values. Their ends can cross if rounding is ignored, or if the set is empty."""
         lower, upper = torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper)
         return Interval(torch.minimum(lower, upper), torch.maximum(lower, upper))
+
+
+class Tube(NamedTuple):
+    """Values within `error` of centre + Σ slopes[k] · ξₖ, where each free input ξₖ spans [−1, 1]."""
+
+    centre: Tensor
+    slopes: Tensor  # (free inputs, samples, …)
+    error: Tensor
+
+    def interval(self) -> Interval:
+        radius = self.slopes.abs().sum(0) + self.error
+        return Interval(self.centre - radius, self.centre + radius)
+
+    def widened(self, error: Tensor, own: float) -> Tube:
+        """By a node's `error`, and by what float64 may lose of the tube's own numbers, here and in the next node."""
+        size = self.centre.abs() + self.slopes.abs().sum(0) + self.error
+        return self._replace(error=self.error + error + own * size)
 
 
 class Patch(NamedTuple):
@@ -153,10 +194,6 @@ class Form:
             for rows, (y, x) in pairs
         )
         return Form(first + second, self.shape, self.owner, self.patch._replace(padding=(top, left)))
-
-    def minimiser(self, box: Interval) -> Tensor:
-        """The corner of its sample's box at which each row is least."""
-        return torch.where(self.coefficients > 0, self.select(box.lower), self.select(box.upper))
 
 
 def total(rows: Tensor) -> Tensor:

@@ -2,112 +2,139 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from numbers import Real
-from typing import Any, get_args
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from certify.bounds.rounding import Arithmetic
-from certify.certifier import Certifier, at_least_float32, check_labels, device_of, evaluating, pixels
-from certify.errors import InputError
-from certify.graph.graph import Graph
-from certify.graph.lowering import lower, replay
-from certify.lipschitz.constants import Constants
-from certify.records import ONLY_REAL, Record, Verdict
+from certlight.certify.certifier import Certifier, Samples, Sizes
+from certlight.certify.graph import passes
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, replay
+from certlight.certify.lipschitz.constants import Constants
+from certlight.certify.lowering import lower
+from certlight.certify.methods.lipschitz import LipschitzSettings
+from certlight.certify.results.records import ONLY_REAL, Record, Verdict
+from certlight.certify.samples import pixels
+from certlight.certify.wrappers import prepared, resolution, with_zero, wrapped
 
 _BATCH = 2**23  # neurons in a batch
+_FARTHEST = 1e30
 
 
-class Lipschitz(Certifier):
+class Lipschitz(LipschitzSettings, Certifier):
     """Proves an ℓ2 radius for the network itself: the least (h_y − h_t) / L_yt, where L_yt bounds that margin's slope.
 
-    At every image within the record's radius the label's logit exceeds every other, in the chosen `arithmetic`. It
-    assumes that the traced graph is the network, and that LAPACK gets spectral norms right to nine digits. The method
-    is incomplete: it finds no counterexamples, and its radii are small unless the network was trained for it. They end
-    at the diameter of the set of all images, or at `eps`.
+    At every input within the record's radius the label's logit exceeds every other, or every output stays within
+    `tolerance`, in the chosen `arithmetic`. It assumes that the traced graph is the network, and that LAPACK gets
+    spectral norms right to nine digits. The method is incomplete: it finds no counterexamples, and its radii are small
+    unless the network was trained for it. They end at the diameter of `range`, or at `eps`.
 
-    Args:
-        eps: The radius that counts as `certified`, in pixel units; with several, the largest. By default any does.
-        arithmetic: `float32` covers every float32 run, with its sums in any order; `real` the network in real numbers.
+    The arguments are described in `LipschitzSettings` and its base.
     """
 
-    method, norm = "lipschitz", "2"
+    method = "lipschitz"
 
-    def __init__(self, eps: float | Sequence[float] | None = None, *, arithmetic: Arithmetic = "float32") -> None:
-        if arithmetic not in get_args(Arithmetic):
-            raise InputError(f"arithmetic must be one of {', '.join(get_args(Arithmetic))}, not {arithmetic!r}")
-        self.arithmetic: Arithmetic = arithmetic
-        values: Any = [] if eps is None else [eps] if isinstance(eps, Real) else eps
-        if not all(isinstance(value, Real) and 0 <= float(value) < math.inf for value in values):
-            raise InputError(f"eps must be an ℓ2 radius in pixel units that is at least 0, such as 1.58; got {eps}")
-        self.eps = tuple(sorted({float(value) for value in values}))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.eps = self.sizes = Sizes(self.eps, _FARTHEST, "1.58")
 
     def settings(self) -> dict[str, Any]:
-        eps = list(self.eps) if len(self.eps) > 1 else self.eps[0] if self.eps else None
-        return {"eps": eps, "arithmetic": self.arithmetic}
+        return super().settings() | {"eps": self.sizes.recorded()}
+
+    def findings_about(self, model: nn.Module, x: Tensor) -> dict[str, Any]:
+        return {"lipschitz_bound": _constant(self._prepared(model, x, None), x, self._scale(x))}
 
     @staticmethod
     def constant(model: nn.Module, x: Tensor) -> float:
-        """An upper bound on the ℓ2 Lipschitz constant of `model`'s logits, for images of the shape of `x`'s."""
+        """An upper bound on the ℓ2 Lipschitz constant of `model`'s outputs, for inputs of the shape of `x`'s."""
         model = at_least_float32(model)
         with evaluating(model):
-            return Constants(_graph(model, x), device_of(model)).outputs()
+            return _constant(prepared(model, pixels(x[:1], device_of(model)), classifies=False), x, None)
 
     def _check(self, model: nn.Module, x: Tensor) -> None:
-        _graph(model, x)
+        self.sizes.check(x)
+        _graph(model, x, None)
 
-    def _records(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
-        began, device, graph = time.perf_counter(), device_of(model), _graph(model, x)
-        check_labels(y, graph.nodes[-1].shape[0])
+    def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]:
+        began, device, scale = time.perf_counter(), device_of(model), self._scale(samples.x)
+        self.sizes.check(samples.x)
+        if self.tolerance:  # an output's slope is that of its margin against a constant
+            model = wrapped(model, pixels(samples.x[:1], device), after=with_zero)
+        graph = _graph(model, samples.x, scale)
         constants = Constants(graph, device)
-        slopes, eps = constants.margins(), max(self.eps, default=0.0)
-        ceiling = max(eps, math.sqrt(x[0].numel()))
-        setup = (time.perf_counter() - began) / len(x)
+        setup = (time.perf_counter() - began) / len(samples.x)
+        for chunk in samples.chunks(max(1, _BATCH // graph.neurons)):
+            began, x = time.perf_counter(), pixels(chunk.x, device)
+            predictions, *proofs = self._prove(model, constants, x, _values(graph, x.double(), scale is not None))
+            labels = predictions if chunk.y is None else chunk.y.tolist()
+            seconds = setup + (time.perf_counter() - began) / len(x)
+            for row in zip(chunk.indices, labels, predictions, *proofs, strict=True):
+                yield self._record(*row, seconds)
 
-        size = max(1, _BATCH // graph.neurons)
-        for part in (slice(start, start + size) for start in range(0, len(x), size)):
-            began, images = time.perf_counter(), pixels(x[part], device)
-            values = graph.propagate(images.double(), lambda node, inputs: node.op.forward(*inputs))
-            top = values[-1].argmax(1, keepdim=True)
-            leads = (values[-1].gather(1, top) - values[-1]).scatter_(1, top, math.inf)
-            slope = slopes[top[:, 0]].scatter_(1, top, 0)
-            unrounded = _radii(leads, slope, ceiling)
-            reaches = torch.stack([unrounded, torch.full_like(unrounded, eps)])
-            at_radius, at_eps = constants.rounding(values, top[:, 0], reaches, self.arithmetic)
-            real = radii = _radii(leads - at_radius, slope, ceiling)
-            margins = (leads - at_eps - eps * slope).amin(1)
-            if ((unrounded >= eps) & ((radii < eps) | (radii == 0))).any():
-                real = _radii(leads - constants.rounding(values, top[:, 0], unrounded, "real"), slope, ceiling)
-            predictions = top[:, 0].clone()
-            if (close := radii == 0).any():  # rounding may decide these, so the model itself is asked
-                predictions[close] = replay(model, images[close]).argmax(1)
-            columns = [column.tolist() for column in (y[part], predictions, radii, real, margins)]
-            seconds = setup + (time.perf_counter() - began) / len(images)
-            for index, label, prediction, radius, real_radius, margin in zip(indices[part], *columns, strict=True):
-                verdict, reason = _verdict(prediction == label, radius, real_radius, eps)
-                proved = prediction == label and radius > 0
-                yield Record(
-                    index=index,
-                    label=label,
-                    prediction=prediction,
-                    verdict=verdict,
-                    radius=radius if proved else None,
-                    margin_lower=margin if proved and self.eps else None,
-                    decided_by={"certified": self.method, "misclassified": "clean"}.get(verdict),
-                    reason=reason,
-                    arithmetic=self.arithmetic,
-                    seconds=seconds,
-                )
+    def _prove(self, model: nn.Module, constants: Constants, x: Tensor, values: list[Tensor]) -> list[list[Any]]:
+        """Each sample's prediction, its radius, its radius in real arithmetic, and its least margin within `eps`."""
+        eps, outputs = max(self.sizes, default=0.0), values[-1]
+        if self.tolerance:
+            top = outputs.new_zeros(len(x), dtype=torch.long)
+            leads = self.tolerance - (outputs - replay(model, x)).abs()
+        else:
+            top = outputs.argmax(1)
+            leads = outputs.gather(1, top[:, None]) - outputs
+        leads, slopes = leads.scatter(1, top[:, None], math.inf), constants.margins[top].scatter_(1, top[:, None], 0)
+        width = self.limits[1] - self.limits[0] if self.limits and self.eps_scale is None else _FARTHEST
+        ceiling = max(eps, width * math.sqrt(x[0].numel()))
+        unrounded = _radii(leads, slopes, ceiling)
+        reaches = torch.stack([unrounded, torch.full_like(unrounded, eps)])
+        at_radius, at_eps = constants.rounding(values, top, reaches, self.arithmetic)
+        real = radii = _radii(leads - at_radius - resolution(model, self.arithmetic), slopes, ceiling)
+        if ((unrounded >= eps) & ((radii < eps) | (radii == 0))).any():
+            real = _radii(leads - constants.rounding(values, top, unrounded, "real"), slopes, ceiling)
+        if (close := radii == 0).any():  # rounding may decide these, so the model itself is asked
+            top[close] = replay(model, x[close]).argmax(1)
+        proofs = [column.tolist() for column in (radii, real, (leads - at_eps - eps * slopes).amin(1))]
+        return [top.tolist() if self.classifies else [None] * len(x), *proofs]
+
+    def _record(self, *row: Any) -> Record:
+        index, label, prediction, radius, real_radius, margin, seconds = row
+        verdict, reason = _verdict(prediction == label, radius, real_radius, max(self.sizes, default=0.0))
+        proved = prediction == label and radius > 0
+        return Record(
+            index=index,
+            label=label,
+            prediction=prediction,
+            verdict=verdict,
+            radius=radius if proved else None,
+            margin_lower=margin if proved and self.sizes else None,
+            decided_by={"certified": self.method, "misclassified": "clean"}.get(verdict),
+            reason=reason,
+            arithmetic=self.arithmetic,
+            seconds=seconds,
+        )
+
+
+def _graph(model: nn.Module, x: Tensor, scale: Tensor | None) -> Graph:
+    """With a `scale`, its input is δ, and its first step gives x + `scale` · δ but for the constant."""
+    graph = lower(model, pixels(x[:2], device_of(model)), torch.float64)
+    return graph if scale is None else passes.scaled(graph, scale.to(device_of(model)))
+
+
+def _values(graph: Graph, x: Tensor, scaled: bool) -> list[Tensor]:
+    """Those of every node at the samples."""
+    values = [torch.zeros_like(x), x] if scaled else [x]
+    for op, inputs in graph.nodes[len(values) :]:
+        values.append(op.forward(*(values[source] for source in inputs)))
+    return values
+
+
+def _constant(model: nn.Module, x: Tensor, scale: Tensor | None) -> float:
+    with evaluating(model):
+        return Constants(_graph(model, x, scale), device_of(model)).outputs()
 
 
 def _radii(leads: Tensor, slopes: Tensor, ceiling: float) -> Tensor:
     return torch.where(leads > 0, leads / slopes, 0).amin(1).nan_to_num(0).clamp(max=ceiling)
-
-
-def _graph(model: nn.Module, x: Tensor) -> Graph:
-    return lower(model, pixels(x[:2], device_of(model)), torch.float64)
 
 
 def _verdict(correct: bool, radius: float, real_radius: float, eps: float) -> tuple[Verdict, str | None]:

@@ -1,19 +1,19 @@
 """Upper bounds on the ℓ2 Lipschitz constants of a graph's nodes, outputs and margins."""
 
 import math
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from certify.bounds.rounding import Arithmetic, own_error
-from certify.graph.graph import Graph, Node
-from certify.graph.ops import Add, Affine, Conv, Dense, Op, Reshape, Scale
-from certify.graph.ops.base import UNDERFLOW, gamma
-from certify.graph.values import Form, Interval
-from certify.lipschitz.norms import SLACK, matrix_norm
+from certlight.certify.bounds.rounding import own_error
+from certlight.certify.graph.graph import Graph, Node
+from certlight.certify.graph.norms import SLACK, matrix_norm
+from certlight.certify.graph.ops.base import UNDERFLOW, gamma
+from certlight.certify.graph.passes import fused
+from certlight.certify.graph.values import Form, Interval
+from certlight.certify.settings import Arithmetic
 
 _LARGEST = 2.0**102  # with terms under this, no step of a float32 run overflows
 
@@ -33,6 +33,7 @@ class Constants:
         """The constant of all logits together."""
         return _or_infinite(sum(matrix_norm(self._tail[i]) * self._nodes[i] for i in self._ends))
 
+    @cached_property
     def margins(self) -> Tensor:
         """The constant of h_y − h_t, at [y, t]."""
         total = torch.stack([self._nodes[i] * self._pairs[i] for i in self._ends]).sum(0)
@@ -64,14 +65,14 @@ class Constants:
         if arithmetic == "real" or not op.roundoffs:
             return error
         ones = size.new_ones(1, *op.in_shape)  # an input that is zero at the sample need not stay so
-        at_sample = op.float32_error(size, Interval(values[node], values[node]), Interval(-ones, ones))
+        at_sample = op.float32_error(size, Interval(values[node], values[node]), *[Interval(-ones, ones)] * len(inputs))
         underflow = op.roundoffs * UNDERFLOW * math.sqrt(math.prod(op.shape))
         error += _norms(at_sample) + gamma(op.roundoffs) * growth + underflow
         return torch.where(largest < _LARGEST, error, math.inf)
 
     @cached_property
     def _gains(self) -> list[float]:
-        return [_gain(op, self._identity) for op, _ in self._graph.nodes]
+        return [SLACK * op.size_growth() for op, _ in self._graph.nodes]
 
     @cached_property
     def _tail(self) -> dict[int, Tensor]:
@@ -83,10 +84,10 @@ class Constants:
         tail = {len(nodes) - 1: self._identity}
         for i in reversed(range(len(nodes))):
             if i in tail and _is_affine(nodes[i]):
-                rows, (op, inputs) = tail[i], nodes[i]
-                if isinstance(op, Affine):
-                    rows = op.transpose(Form(rows.reshape(-1, *op.shape), op.shape)).dense().coefficients.flatten(1)
-                for source in inputs:
+                op, inputs = nodes[i]
+                forms, _ = op.substitute(Form(tail[i].reshape(-1, *op.shape), op.shape), None, None)
+                for source, form in zip(inputs, forms, strict=True):
+                    rows = form.dense().coefficients.flatten(1)
                     tail[source] = tail[source] + rows if source in tail else rows
         return tail
 
@@ -103,7 +104,7 @@ class Constants:
 
 
 def _is_affine(node: Node) -> bool:
-    return bool(node.inputs) and isinstance(node.op, Affine | Reshape | Add)
+    return bool(node.inputs) and node.op.affine
 
 
 class _Step(NamedTuple):
@@ -118,37 +119,19 @@ def _steps(graph: Graph) -> list[_Step]:
     nodes = list(graph.nodes)
     steps: list[_Step] = []
     for i, (op, inputs) in graph.steps():
-        if isinstance(op, Scale) and (merged := _merged(nodes[inputs[0]], op)):
-            nodes[i], mere_shift = merged, bool((op.weight == 1).all())
-            factor = steps[inputs[0] - 1].factor if mere_shift else SLACK * merged.op.lipschitz()
-            steps.append(_Step(factor, merged.inputs, op.lipschitz()))
+        before = nodes[inputs[0]]
+        if both := fused(before.op, op):  # batch norm's ‖DW‖ is far below ‖D‖‖W‖
+            nodes[i] = Node(both, before.inputs)
+            mere_shift = torch.equal(both.tensors()["weight"], before.op.tensors()["weight"])
+            factor = steps[inputs[0] - 1].factor if mere_shift else SLACK * both.lipschitz()
+            steps.append(_Step(factor, before.inputs, op.lipschitz()))
         else:
             steps.append(_Step(SLACK * op.lipschitz(), inputs))
     return steps
 
 
-def _gain(op: Op, like: Tensor) -> float:
-    """How fast the sizes of an operation's terms can grow: for a matrix, Schur's bound on the norm of |W|."""
-    if not isinstance(op, Affine):
-        return op.lipschitz()
-    row_sums = op.spread(like.new_ones(1, *op.in_shape))
-    magnitudes = replace(op, weight=op.weight.abs())
-    column_sums = magnitudes.transpose(Form(like.new_ones(1, *op.shape), op.shape)).coefficients
-    return SLACK * math.sqrt(float(row_sums.max() * column_sums.max()))
-
-
 def _norms(values: Tensor) -> Tensor:
     return values.flatten(1).norm(dim=1)
-
-
-def _merged(layer: Node, scale: Scale) -> Node | None:
-    """`layer` with its rows times `scale`, if one layer can hold that. Batch norm's ‖DW‖ is far below ‖D‖‖W‖."""
-    op, factor = layer.op, scale.weight.expand(scale.shape)
-    if isinstance(op, Dense) and factor.dim() == 1:
-        return Node(replace(op, weight=op.weight * factor[:, None]), layer.inputs)
-    if isinstance(op, Conv) and bool((factor == factor[:, :1, :1]).all()):
-        return Node(replace(op, weight=op.weight * factor[:, None, :1, :1]), layer.inputs)
-    return None
 
 
 def _or_infinite(value: float) -> float:

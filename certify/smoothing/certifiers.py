@@ -10,18 +10,22 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from certify.certifier import Certifier, check_labels, device_of, pixels
-from certify.errors import InputError
-from certify.records import Record, Verdict
-from certify.smoothing import statistics
-from certify.smoothing.forward import MOST_IMAGES, PRECISIONS, Forward
-from certify.smoothing.noise import make_noise
-from certify.smoothing.sampling import NoiseStream, Poll
+from certlight.certify.certifier import Certifier, Samples
+from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import device_of, replay
+from certlight.certify.methods.smoothing import PredictSettings, SmoothingSettings, VoteSettings
+from certlight.certify.results.records import Record, Verdict
+from certlight.certify.samples import pixels
+from certlight.certify.settings import PIXELS, whole
+from certlight.certify.smoothing import statistics
+from certlight.certify.smoothing.forward import MOST_IMAGES, PRECISIONS, Forward
+from certlight.certify.smoothing.noise import make_noise
+from certlight.certify.smoothing.sampling import NoiseStream, Poll
 
 MAX_DRAWS = 10**12
 
 
-class Outcome(NamedTuple):
+class Tally(NamedTuple):
     """What the votes on one image showed. `prediction` is None on abstention."""
 
     prediction: int | None
@@ -29,7 +33,7 @@ class Outcome(NamedTuple):
     draws: int
 
 
-class _Voting(Certifier):
+class _Voting(VoteSettings, Certifier):
     """What CERTIFY and PREDICT share: the options, the noise streams, and the walk over the images."""
 
     _success: ClassVar[Verdict]
@@ -39,57 +43,43 @@ class _Voting(Certifier):
     # not independent of that noise, so the callbacks keep off lane 0.
     lane = 0
 
-    def __init__(
-        self,
-        sigma: float,
-        noise: str,
-        n: int,
-        alpha: float,
-        shared_noise: bool,
-        batch_size: int | None,
-        precision: str,
-        compile: bool,
-        seed: int,
-    ) -> None:
-        self.noise = make_noise(noise, sigma)
-        self.sigma, self.norm = self.noise.sigma, self.noise.norm
-        if not 0 < alpha < 1:
-            raise InputError(f"alpha is a probability of failure, such as 0.001, and must lie in (0, 1); got {alpha}")
-        if str(precision) not in PRECISIONS:
-            raise InputError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-        self.n, self.alpha, self.seed = whole("n", n), float(alpha), whole("seed", seed, 0, 2**64)
-        self.batch_size = None if batch_size is None else whole("batch_size", batch_size)
-        self.shared_noise, self.precision, self.compile = shared_noise, str(precision), compile
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.distribution = make_noise(self.noise, self.sigma)
+        self.sigma, self.norm, self.precision = self.distribution.sigma, self.distribution.norm, str(self.precision)
+        if not 0 < self.alpha < 1:
+            raise InputError(
+                f"alpha is a probability of failure, such as 0.001, and must lie in (0, 1); got {self.alpha}"
+            )
+        if self.precision not in PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
+        if not self.distribution.additive and (self.limits != PIXELS or self.eps_scale is not None):
+            raise InputError(f"{self.noise} noise is for images in the range 0 1, without eps_scale; use gaussian")
+        self.n, self.alpha, self.seed = whole("n", self.n), float(self.alpha), whole("seed", self.seed, 0, 2**64)
+        self.batch_size = None if self.batch_size is None else whole("batch_size", self.batch_size)
 
-    def settings(self) -> dict[str, Any]:
-        names = ("n", "alpha", "shared_noise", "precision", "seed")
-        return {"sigma": self.sigma, "noise": self.noise.name} | {name: getattr(self, name) for name in names}
-
-    def check(self, model: nn.Module, x: Tensor) -> None:
-        super().check(model, x)
-        self.noise.check(x)
+    def _prepared(self, model: nn.Module, x: Tensor, y: Tensor | None) -> nn.Module:
+        model = super()._prepared(model, x, y)
+        self.distribution.check(x)
+        return model
 
     def _check(self, model: nn.Module, x: Tensor) -> None:
-        Forward(model, x, self.noise, self.batch_size, self.precision)
+        Forward(model, x, self.distribution, self.batch_size, self.precision)
 
-    def _records(self, model: nn.Module, x: Tensor, y: Tensor, indices: Sequence[int]) -> Iterator[Record]:
-        self.noise.check(x)
-        device = device_of(model)
-        forward = Forward(model, pixels(x[:2], device), self.noise, self.batch_size, self.precision, self.compile)
-        check_labels(y, forward.classes)
+    def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]:
+        example = pixels(samples.x[:2], device := device_of(model))
+        forward = Forward(model, example, self.distribution, self.batch_size, self.precision, self.compile)
 
         def stream(*key: int) -> NoiseStream:
-            return NoiseStream(self.noise, x.shape[1:], device, self.seed, (self._key, self.lane, *key))
+            key = self._key, self.lane, *key
+            return NoiseStream(self.distribution, example.shape[1:], device, self.seed, key, self._scale(example))
 
-        together = max(forward.images, min(forward.batch_size // self.n, MOST_IMAGES))
-        for start in range(0, len(x), together):
-            began, part = time.perf_counter(), slice(start, start + together)
-            streams = [stream()] if self.shared_noise else [stream(index) for index in indices[part]]
-            outcomes = self._decide(Poll(forward, pixels(x[part], device), streams))
-            seconds = (time.perf_counter() - began) / len(outcomes)
-            for index, label, (prediction, radius, draws) in zip(
-                indices[part], y[part].tolist(), outcomes, strict=True
-            ):
+        for x, y, indices in samples.chunks(max(forward.images, min(forward.batch_size // self.n, MOST_IMAGES))):
+            began, streams = time.perf_counter(), [stream()] if self.shared_noise else list(map(stream, indices))
+            tallies = self._decide(Poll(forward, pixels(x, device), streams))
+            seconds = (time.perf_counter() - began) / len(tallies)
+            labels = _own_labels(model, x, tallies) if y is None else y.tolist()
+            for index, label, (prediction, radius, draws) in zip(indices, labels, tallies, strict=True):
                 wrong: Verdict = "abstained" if prediction is None else "misclassified"
                 yield Record(
                     index=index,
@@ -103,10 +93,18 @@ class _Voting(Certifier):
                 )
 
     @abstractmethod
-    def _decide(self, poll: Poll) -> list[Outcome]: ...
+    def _decide(self, poll: Poll) -> list[Tally]: ...
 
 
-class Smoothing(_Voting):
+def _own_labels(model: nn.Module, x: Tensor, tallies: list[Tally]) -> list[int]:
+    """The smoothed classifier's answers, and the network's where that abstains."""
+    return [
+        int(replay(model, pixels(sample[None], device_of(model))).argmax()) if prediction is None else prediction
+        for sample, (prediction, _, _) in zip(x, tallies, strict=True)
+    ]
+
+
+class Smoothing(SmoothingSettings, _Voting):
     """CERTIFY for the smoothed classifier g(x), the most likely class of `model`(x + noise).
 
     For each image, with probability at least 1 − `alpha` over the noise, it abstains or else g gives the record's
@@ -114,48 +112,24 @@ class Smoothing(_Voting):
     itself. The model must treat the images of a batch independently. Except with `noise="discrete"`, the proof
     takes x + noise to be exact, and the model to be blind to its rounding.
 
-    Args:
-        sigma: The noise's standard deviation on each pixel.
-        noise: `gaussian` or `discrete` for ℓ2; `laplace` or `uniform` for ℓ1.
-        n0: The draws that choose the class. They are never counted.
-        n: The draws that are counted; with `radius`, at most so many.
-        radius: Test only these radii, and stop drawing once each is decided. The record holds the largest that was
-            proved, and is an abstention if none was.
-        two_sided: Bound the runner-up too, with `alpha`/2 for each bound. Choose this before seeing any result.
-        shared_noise: All images get the same draws. That is faster, but their failures are no longer independent.
-        batch_size: Noisy inputs in a forward pass; by default chosen for the network and the device.
-        precision: `32`, `bf16` or `16`, for the network. The noise is always float32.
-        compile: Run the network through `torch.compile`.
+    With `eps_scale`, the noise on each input is times its factor, and the radius is that of δ in x + `eps_scale` · δ.
+    With `radius`, a record holds the largest that was proved, and is an abstention if none was. The arguments are
+    described in `SmoothingSettings` and its bases.
     """
 
     method = "smoothing"
     _success, _key = "certified", 0
 
-    def __init__(
-        self,
-        sigma: float,
-        *,
-        noise: str = "gaussian",
-        n0: int = 100,
-        n: int = 100_000,
-        alpha: float = 0.001,
-        radius: float | Sequence[float] | None = None,
-        two_sided: bool = False,
-        shared_noise: bool = True,
-        batch_size: int | None = None,
-        precision: str = "32",
-        compile: bool = False,
-        seed: int = 0,
-    ) -> None:
-        super().__init__(sigma, noise, n, alpha, shared_noise, batch_size, precision, compile, seed)
-        self.n0, self.two_sided = whole("n0", n0), two_sided
-        self.radii = None if radius is None else sorted_radii(radius)
-        if two_sided and self.radii:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.n0 = whole("n0", self.n0)
+        self.radius = self.radii = None if self.radius is None else sorted_radii(self.radius)
+        if self.two_sided and self.radii:
             raise InputError("the sequential test at a given radius is one-sided; drop either radius or two_sided")
         self.check_reachable(self.radii[-1] if self.radii else 0)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"n0": self.n0, "radius": self.radii, "two_sided": self.two_sided}
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"max_radius": self.max_radius}
 
     @property
     def max_radius(self) -> float:
@@ -174,31 +148,31 @@ class Smoothing(_Voting):
     def _unanimous_radius(self, n: int) -> float:
         if self.radii:
             p = statistics.unanimous_sequential_bound(n, self.alpha)
-            return float(self.noise.radius(p, 1 - p))
+            return float(self.distribution.radius(p, 1 - p))
         return float(self._radius(np.array(n), np.array(0), n, pixels=1))
 
     def _radius(self, hits: np.ndarray, rival: np.ndarray, n: int, pixels: int) -> np.ndarray:
         if self.two_sided:
             half = self.alpha / 2
             p_a, p_b = statistics.lower_bound(hits, n, half), statistics.upper_bound(rival, n, half)
-            return self.noise.radius(p_a, p_b, pixels)
+            return self.distribution.radius(p_a, p_b, pixels)
         p = statistics.lower_bound(hits, n, self.alpha)
-        return self.noise.radius(p, 1 - p, pixels)
+        return self.distribution.radius(p, 1 - p, pixels)
 
-    def _decide(self, poll: Poll) -> list[Outcome]:
+    def _decide(self, poll: Poll) -> list[Tally]:
         chosen = poll.count(self.n0)[:, :-1].argmax(axis=1)
         if self.radii:
             return self._test(poll, chosen, np.array(self.radii))
         radii = self._radius(*_with_rival(poll.count(self.n), chosen), self.n, poll.pixels)
         draws = self.n0 + self.n
         return [
-            Outcome(int(c), float(r), draws) if r > 0 else Outcome(None, None, draws)
+            Tally(int(c), float(r), draws) if r > 0 else Tally(None, None, draws)
             for c, r in zip(chosen, radii, strict=True)
         ]
 
-    def _test(self, poll: Poll, chosen: np.ndarray, radii: np.ndarray) -> list[Outcome]:
+    def _test(self, poll: Poll, chosen: np.ndarray, radii: np.ndarray) -> list[Tally]:
         """The sequential test. Any false pass needs the wealth at the true p to reach 1/α, so all radii share α."""
-        needed, enough = self.noise.threshold(radii, poll.pixels), -math.log(self.alpha)
+        needed, enough = self.distribution.threshold(radii, poll.pixels), -math.log(self.alpha)
         hits, draws = np.zeros((2, len(poll)), dtype=np.int64)
         passed, decided = np.zeros((2, len(poll), len(radii)), dtype=bool)
         active, drawn = np.arange(len(poll)), 0
@@ -215,12 +189,12 @@ class Smoothing(_Voting):
             active = active[going]
             poll.keep(going)
         return [
-            Outcome(int(c), float(radii[row].max()), int(d)) if row.any() else Outcome(None, None, int(d))
+            Tally(int(c), float(radii[row].max()), int(d)) if row.any() else Tally(None, None, int(d))
             for c, row, d in zip(chosen, passed, self.n0 + draws, strict=True)
         ]
 
 
-class Predict(_Voting):
+class Predict(PredictSettings, _Voting):
     """PREDICT: for each image, with probability at least 1 − `alpha`, it abstains or gives the smoothed class.
 
     It proves no radius. The arguments and assumptions are those of `Smoothing`; the draws are its own.
@@ -229,37 +203,20 @@ class Predict(_Voting):
     method = "predict"
     _success, _key = "correct", 1
 
-    def __init__(
-        self,
-        sigma: float,
-        *,
-        noise: str = "gaussian",
-        n: int = 1000,
-        alpha: float = 0.001,
-        shared_noise: bool = True,
-        batch_size: int | None = None,
-        precision: str = "32",
-        compile: bool = False,
-        seed: int = 0,
-    ) -> None:
-        super().__init__(sigma, noise, n, alpha, shared_noise, batch_size, precision, compile, seed)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        alpha = self.alpha
         if not statistics.leads(self.n, 0, alpha):
             raise InputError(
                 f"no sample can pass PREDICT with n = {self.n} and alpha = {alpha:g}, even with unanimous votes; "
                 + _enough_draws(lambda n: bool(statistics.leads(n, 0, alpha)))
             )
 
-    def _decide(self, poll: Poll) -> list[Outcome]:
+    def _decide(self, poll: Poll) -> list[Tally]:
         counts = poll.count(self.n)
         chosen = counts[:, :-1].argmax(axis=1)
         clear = statistics.leads(*_with_rival(counts, chosen), self.alpha)
-        return [Outcome(int(c) if ok else None, None, self.n) for c, ok in zip(chosen, clear, strict=True)]
-
-
-def whole(name: str, value: float, least: int = 1, most: int = MAX_DRAWS) -> int:
-    if not (least <= value <= most and value == int(value)):
-        raise InputError(f"{name} must be a whole number from {least} to {most:.3g}; got {value}")
-    return int(value)
+        return [Tally(int(c) if ok else None, None, self.n) for c, ok in zip(chosen, clear, strict=True)]
 
 
 def sorted_radii(radius: float | Sequence[float]) -> list[float]:

@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from certify.records import Record
-from certify.smoothing.certifiers import Predict, Smoothing
+from certlight.certify.results.records import Record
+from certlight.certify.smoothing.certifiers import Predict, Smoothing
 
 
 class Certificate(NamedTuple):
@@ -27,7 +26,7 @@ class SmoothedClassifier(nn.Module):
     Args:
         seed: By default every call draws fresh, unpredictable noise. With a seed, calls repeat the same noise, and
             the guarantee is void for inputs that someone chose knowing the seed or the earlier answers.
-        options: `shared_noise`, `batch_size`, `precision` and `compile`, as in `Smoothing`.
+        options: Others of `Predict`, such as `batch_size`, `mean` and `std`.
     """
 
     def __init__(
@@ -77,4 +76,4 @@ class SmoothedClassifier(nn.Module):
         return secrets.randbits(64) if self.seed is None else self.seed
 
     def _run(self, certifier: Predict | Smoothing, x: Tensor) -> list[Record]:
-        return certifier(self.network, x, torch.zeros(len(x), dtype=torch.long))  # labels bear only on verdicts
+        return certifier(self.network, x)

@@ -1,23 +1,19 @@
 """Runs a network on noisy images, as fast as its structure allows."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from certify.certifier import dtype_of
-from certify.errors import InputError, first_line
-from certify.graph.graph import Graph, Node
-from certify.graph.lowering import GraphModule, lower, replay
-from certify.graph.ops import Affine, Conv, Dense, MaxPool, Op, ReLU, Reshape
-from certify.graph.values import Shape
-from certify.smoothing.noise import Noise
+from certlight.certify.errors import InputError
+from certlight.certify.graph import passes
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import GraphModule, dtype_of, replay, trying
+from certlight.certify.lowering import lower
+from certlight.certify.smoothing.noise import Noise
 
 PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
@@ -75,16 +71,11 @@ class Forward:
     def _use_graph(self, graph: Graph, x: Tensor) -> int:
         """Returns the size of the widest layer that each noisy input passes through."""
         if self._noise.additive:
-            self._head, graph = graph.split_affine()
-            self._linear_head = Graph(
-                tuple(
-                    node._replace(op=replace(node.op, bias=None)) if isinstance(node.op, Affine) else node
-                    for node in self._head.nodes
-                )
-            )
+            self._head, graph = passes.split_affine(graph)
+            self._linear_head = passes.linear_part(self._head)
         self._shape = tuple(graph.nodes[0].shape)
         self._channels_last = len(self._shape) == 3
-        self._tail = _streamlined(graph)
+        self._tail = passes.streamlined(graph)
         return max(prod(node.shape) for node in graph.nodes)
 
     def centres(self, x: Tensor) -> Tensor:
@@ -133,11 +124,8 @@ def _probe(model: nn.Module, x: Tensor) -> tuple[Tensor, int]:
     layers = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
     hooks = [layer.register_forward_hook(measure) for layer in layers]
     try:
-        logits = model(x)
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise InputError(
-            f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
-        ) from error
+        with trying(x):
+            logits = model(x)
     finally:
         for hook in hooks:
             hook.remove()
@@ -145,51 +133,3 @@ def _probe(model: nn.Module, x: Tensor) -> tuple[Tensor, int]:
         got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise InputError(f"the network must return one row of 2 or more logits for each of {len(x)} images, not {got}")
     return logits, max(widths)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _InPlaceReLU(ReLU):
-    def forward(self, *x: Tensor) -> Tensor:
-        return F.leaky_relu_(x[0], self.slope) if self.slope else x[0].relu_()
-
-
-def _flattens_an_image(op: Op) -> bool:
-    return isinstance(op, Reshape) and (len(op.in_shape), len(op.shape)) == (3, 1)
-
-
-def _as_convolution(dense: Dense, image: Shape) -> Conv:
-    """A dense layer on a flattened `image`, as one window that covers it.
-
-    That reads channels-last data without a copy, and oneDNN's convolution is twice as fast as MKL's product on AMD.
-    """
-    weight = dense.weight.reshape(-1, *image).contiguous(memory_format=torch.channels_last)
-    bias = None if dense.bias is None else dense.bias.reshape(-1, 1, 1)
-    return Conv(in_shape=image, shape=(len(weight), 1, 1), weight=weight, bias=bias, stride=(1, 1), padding=(0, 0))
-
-
-def _streamlined(graph: Graph) -> Graph:
-    """The same function, for channels-last inputs that it may overwrite."""
-    nodes = list(graph.nodes)
-    uses = Counter(source for node in nodes for source in node.inputs)
-    for i in range(1, len(nodes)):
-        (op, inputs), source = nodes[i], nodes[i].inputs[0]
-        before, earlier = nodes[source]
-        if isinstance(op, Conv):
-            nodes[i] = Node(replace(op, weight=op.weight.contiguous(memory_format=torch.channels_last)), inputs)
-        elif uses[source] > 1 or not source:
-            continue
-        elif isinstance(op, MaxPool) and isinstance(before, ReLU):  # they commute, and pooling leaves less to do
-            nodes[source] = Node(op, earlier)
-            nodes[i] = Node(replace(before, in_shape=op.shape, shape=op.shape), inputs)
-        elif isinstance(op, Dense) and op.weight.is_cpu and _flattens_an_image(before):
-            nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
-            nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
-    for i, (op, inputs) in enumerate(nodes):
-        # A reshaped tensor may be a view of one that is needed later.
-        if (
-            isinstance(op, ReLU)
-            and uses[inputs[0]] == 1
-            and not (inputs[0] and isinstance(nodes[inputs[0]].op, Reshape))
-        ):
-            nodes[i] = Node(_InPlaceReLU(in_shape=op.in_shape, shape=op.shape, slope=op.slope), inputs)
-    return Graph(tuple(nodes))

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 from torch import Tensor
 
-from certify.errors import InputError
+from certlight.certify.errors import InputError
 
 
 class Noise(ABC):

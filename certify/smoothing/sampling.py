@@ -7,18 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certify.smoothing.forward import Forward
-from certify.smoothing.noise import Noise
+from certlight.certify.smoothing.forward import Forward
+from certlight.certify.smoothing.noise import Noise
 
 
 class NoiseStream:
     """An endless sequence of draws that depends on `seed` and `key`, and not on how many are taken at a time."""
 
-    def __init__(self, noise: Noise, shape: Sequence[int], device: torch.device, seed: int, key: Sequence[int]) -> None:
+    def __init__(
+        self,
+        noise: Noise,
+        shape: Sequence[int],
+        device: torch.device,
+        seed: int,
+        key: Sequence[int],
+        scale: Tensor | None = None,
+    ) -> None:
         # Hashed, because torch's CPU generator keeps 32 bits of a seed, and training may use the plain seed.
         state = np.random.SeedSequence(seed, spawn_key=key).generate_state(1, np.uint64)
         self._generator = torch.Generator(device).manual_seed(int(state[0]))
-        self._noise = noise
+        self._noise, self._scale = noise, None if scale is None else scale.float()
         self._block = (min(64, max(1, 2**18 // math.prod(shape))), *shape)
         self._ready = torch.empty((0, *shape), dtype=torch.float32, device=device)
 
@@ -27,6 +35,7 @@ class NoiseStream:
         blocks = math.ceil((draws - len(self._ready)) / self._block[0])
         if blocks > 0:
             fresh = [self._noise.draw(self._block, self._ready.device, self._generator) for _ in range(blocks)]
+            fresh = fresh if self._scale is None else [block * self._scale for block in fresh]
             self._ready = torch.cat([self._ready, *fresh])
         return self._ready[:draws]
 

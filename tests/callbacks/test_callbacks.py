@@ -14,9 +14,16 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from callbacks import ExactCertification, LipschitzCertification, SmoothingCertification
-from certify import InputError, Record, Smoothing, Verifier
-from certify.exact import pool
+from certlight import (
+    ExactCertification,
+    InputError,
+    LipschitzCertification,
+    Record,
+    Smoothing,
+    SmoothingCertification,
+    Verifier,
+)
+from certlight.certify.solvers import pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytorch_lightning.utilities.warnings.PossibleUserWarning")
 
@@ -218,7 +225,7 @@ class NoForward(Threshold):
         (Threshold(), smoothing, loader(), {"limit_val_batches": 0}, "validation"),
         (Threshold(), smoothing, loader(X[:0], Y[:0]), {}, "empty"),
         (Threshold(), smoothing, loader(X * 2 - 1), {}, r"\[-1, 1\]"),
-        (Threshold(), smoothing, loader(y=torch.eye(2)[Y]), {}, "one integer class"),
+        (Threshold(), smoothing, loader(y=torch.eye(2)[Y]), {}, "one integer from 0"),
         (Threshold(), smoothing, loader(y=Y + 1), {}, "2 outputs"),
         (Threshold(), exact, loader(y=Y + 1), {}, "2 outputs"),
         (Threshold(), smoothing, DataLoader(X), {}, r"\(images, labels\)"),

@@ -9,6 +9,7 @@ import inspect
 import random
 from collections import Counter
 from contextlib import nullcontext
+from importlib import import_module
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -18,13 +19,13 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from certify import InputError, Lipschitz, Verifier
-from certify.exact import cascade
 from tests.certify.graph import zoo
 
 # These work out constants of their own. In float64, those are the same for the truth and for the certifier.
 COMPUTED_CONSTANTS = ("weight norm", "spectral norm", "orthogonal", "normalisation", "maximum with a constant")
-# So that the fuzzer runs on the first release too, which is a known source of false certificates.
+# It uses the first release's names, so that it runs on that too, which is a known source of false certificates.
 HAS_ARITHMETIC = "arithmetic" in inspect.signature(Verifier).parameters
+policy = import_module("certify.exact.policy" if HAS_ARITHMETIC else "certify.exact.cascade")
 
 
 def log_uniform(low, high, shape=()):
@@ -223,7 +224,7 @@ def certify(model, x, threat, options, pool):
     verifier._pool = pool
     # With nothing but intervals before it, the search itself has to do the work.
     bare = options["method"] in ("exact", "lp") and random.random() < 0.5
-    with patch.object(cascade, "STAGES", cascade.STAGES[:1]) if bare else nullcontext():
+    with patch.object(policy, "STAGES", policy.STAGES[:1]) if bare else nullcontext():
         return verifier(model, x.float(), torch.zeros(len(x), dtype=torch.long))
 
 

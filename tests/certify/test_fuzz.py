@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from certify.bounds.rounding import rounded_bounds
-from certify.exact import stages
-from certify.exact.pool import Pool
+from certlight.certify.bounds.rounding import rounded_bounds
+from certlight.certify.search import problem
+from certlight.certify.solvers.pool import Pool
 from tests.certify.fuzzer import fuzz
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -30,5 +30,5 @@ def test_no_false_claim(pool, first):
 
 
 def test_the_fuzzer_notices_when_float32_is_ignored(pool, monkeypatch):
-    monkeypatch.setattr(stages, "rounded_bounds", lambda graph, box, arithmetic: rounded_bounds(graph, box, "real"))
+    monkeypatch.setattr(problem, "rounded_bounds", lambda graph, box, arithmetic: rounded_bounds(graph, box, "real"))
     assert any(fault.startswith("false") for seed in range(80) for fault in fuzz(seed, pool, count=12)[1])

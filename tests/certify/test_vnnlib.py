@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch import nn
 
-import certify
-from certify.errors import InputError
-from certify.graph.onnx_export import to_onnx
-from certify.vnnlib import answer_query, parse_query, read_query, robustness_query
+import certlight
+from certlight.certify.errors import InputError
+from certlight.certify.onnx_export import to_onnx
+from certlight.certify.search.queries import answer_query
+from certlight.certify.specs.vnnlib import parse_query, read_query, robustness_query
 
 HEAD = "".join(f"(declare-const {name} Real)\n" for name in ("X_0", "X_1", "Y_0", "Y_1"))
 BOX = "(assert (>= X_0 0)) (assert (<= X_0 1)) (assert (>= X_1 0)) (assert (<= X_1 1))\n"
@@ -33,7 +34,7 @@ class Gap(nn.Module):
 def gap(tmp_path_factory):
     path = tmp_path_factory.mktemp("gap") / "gap.onnx"
     path.write_bytes(to_onnx(Gap(), torch.ones(1, 2)))
-    return certify.load_onnx(path)
+    return certlight.load_onnx(path)
 
 
 ANSWERS = {
@@ -183,6 +184,6 @@ def test_no_instance_of_cora_is_refused_for_its_rounding(tmp_path):
     folder = Path(os.environ["CERTLIGHT_DATA"], "vnncomp2025/cora")
     for row in csv.DictReader((folder / "verdicts.csv").read_text().splitlines()):
         (tmp_path / "net.onnx").write_bytes(gzip.decompress((folder / row["onnx"]).read_bytes()))
-        model, query = certify.load_onnx(tmp_path / "net.onnx"), read_query(folder / row["vnnlib"])
+        model, query = certlight.load_onnx(tmp_path / "net.onnx"), read_query(folder / row["vnnlib"])
         answer = answer_query(model, query, deadline=monotonic() + 0.4, workers=1)
         assert answer.verdict in (row["verdict"], "timeout")

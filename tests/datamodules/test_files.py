@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.errors import InputError
-from datamodules import files
+from certlight.certify.errors import InputError
+from certlight.datamodules import files, folders, reading
 
 X = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
 Y = np.array([0, 2, 1, 0])
@@ -47,14 +47,14 @@ def test_given_splits_are_kept(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"images": X, "labels": Y}, "holds images, labels"),
+        ({"photos": X, "kinds": Y}, "holds photos, kinds"),
         ({"x": X.astype(float), "y": Y}, r"spans \[0, 255\]"),
         ({"x": X / 255 - 0.5, "y": Y}, r"spans \[-0.5"),
         ({"x": X * np.nan, "y": Y}, "nan"),
-        ({"x": X.reshape(4, -1), "y": Y}, "NCHW"),
+        ({"x": X.ravel(), "y": Y}, "NCHW"),
         ({"x": X[:0], "y": Y[:0]}, "at least one"),
         ({"x": X, "y": Y[:3]}, "each of the 4"),
-        ({"x": X, "y": np.eye(3)[Y]}, "one class number"),
+        ({"x": X, "y": np.ones((4, 3))}, "one class number"),
         ({"x": X, "y": Y - 1}, "from 0"),
         ({"x": X, "y": Y / 4}, "whole"),
         ({"x": X, "y": Y.astype(str)}, "class numbers"),
@@ -68,7 +68,7 @@ def test_bad_arrays_are_named(tmp_path, arrays, cause):
 
 
 def test_a_cut_off_or_huge_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    monkeypatch.setattr(reading, "MAX_BYTES", 100)
     with pytest.raises(InputError, match="past the limit"):
         read_npz(tmp_path, x=X, y=Y)
     path = tmp_path / "data.npz"
@@ -91,7 +91,7 @@ def test_a_folder_as_people_have_them(tmp_path):
         (tmp_path / stray).write_text("not an image")
     x, y = files.read(tmp_path)["all"]
     assert np.array_equal(x, [X[0, [0, 0, 0]], *X[1:], np.full_like(X[0], 128)])
-    assert y.tolist() == [0, 0, 0, 1, 1] and files.class_names(tmp_path) == ["cat", "dög"]
+    assert y.tolist() == [0, 0, 0, 1, 1] and folders.class_names(tmp_path) == ["cat", "dög"]
 
 
 def test_splits_share_their_labels_and_numbered_folders_keep_their_number(tmp_path):
@@ -116,5 +116,6 @@ def test_an_image_that_cannot_be_used_is_named(tmp_path, name, content):
 
 def test_images_outside_class_folders_get_the_layout(tmp_path):
     save(tmp_path / "a.png", X[0, 0])
+    (tmp_path / "cat").mkdir()
     with pytest.raises(InputError, match="class folders"):
         files.read(tmp_path)

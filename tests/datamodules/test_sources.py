@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 
-from certify.errors import InputError
-from datamodules import ImageData
-from datamodules.images import augment
-from datamodules.sources import load_split, load_splits
+from certlight import ImageData
+from certlight.certify.errors import InputError
+from certlight.datamodules.images import augment
+from certlight.datamodules.sources import load_split, load_splits
 
 
 def write_idx(folder, packed):

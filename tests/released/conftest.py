@@ -1,11 +1,11 @@
-"""`format1/` was written by commit 9b7bb07: `fit --config recipe.yaml`, and then `certify` on its `last.ckpt`."""
+"""`format1/` holds what commit 9b7bb07 wrote for `fit --config recipe.yaml`, `certify` and `program.py`."""
 
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.train.commands.conftest import cli, rows  # noqa: F401
+from tests.train.cli.conftest import cli, rows  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

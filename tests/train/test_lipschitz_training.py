@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from certify import InputError
-from certify.lipschitz.certifier import Lipschitz
-from train.lipschitz import LipschitzNet, Margin, MaxMin
-from train.main import main
-from train.step import Step
+from certlight import InputError
+from certlight.certify.lipschitz.certifier import Lipschitz
+from certlight.train.cli.main import main
+from certlight.train.lipschitz import LipschitzNet, Margin, MaxMin
+from certlight.train.step import Step
 
 X = torch.rand(64, 2, 8, 8, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(64) % 3

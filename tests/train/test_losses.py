@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from certify import InputError, Verifier
-from certify.graph.lowering import lower
-from certify.graph.values import Interval
-from train.networks import CNN, CNN7, MLP, LeNet, PrunableReLU, ResNet
-from train.objectives import IBP, MTLIBP, PGD, Consistency, CrownIBP, Gaussian, SmoothAdv, Standard
-from train.regularizers import L1, ReluPruning, ReluStability, WeightPruning, sparsity, tight_bounds
-from train.schedules import Cosine, Milestones, Ramp
-from train.step import Step
+from certlight import InputError, Verifier
+from certlight.certify.graph.values import Interval
+from certlight.certify.lowering import lower
+from certlight.train.networks import CNN, CNN7, MLP, LeNet, PrunableReLU, ResNet
+from certlight.train.objectives import IBP, MTLIBP, PGD, Consistency, CrownIBP, Gaussian, SmoothAdv, Standard
+from certlight.train.regularizers import L1, ReluPruning, ReluStability, WeightPruning, sparsity, tight_bounds
+from certlight.train.schedules import Cosine, Milestones, Ramp
+from certlight.train.step import Step
 
 SHAPE = [1, 8, 8]
 
@@ -100,7 +100,7 @@ def test_the_training_graph_is_the_network_with_batch_statistics_in_value_and_gr
 
 @pytest.mark.parametrize("build", [lambda: small_cnn(batch_norm=True), lambda: ResNet(8, shape=SHAPE, classes=3)])
 def test_training_bounds_are_the_verifiers_even_under_autocast(build):
-    from certify.bounds.intervals import interval_bounds
+    from certlight.certify.bounds.intervals import interval_bounds
 
     network, (x, y) = build(), batch()
     network(x)

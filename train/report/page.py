@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from train.report.plots import make_plots
-from train.report.sources import Sources
-from train.report.tables import Table, epoch_table, escape_markdown
+from certlight.train.report.plots import make_plots
+from certlight.train.report.sources import Sources
+from certlight.train.report.tables import Table, epoch_table, escape_markdown
 
 
 def write_report(out: Path, sources: Sources, tables: list[Table]) -> Path:
@@ -23,7 +23,7 @@ def write_report(out: Path, sources: Sources, tables: list[Table]) -> Path:
     listed = "".join(f"- {escape_markdown(caption)}\n" for caption in captions)
     markdown = "\n".join(["# certlight report\n", listed, *(table.markdown() for table in tables)])
     (out / "report.md").write_text(markdown, encoding="utf-8")
-    template = files("train.report").joinpath("page.html").read_text(encoding="utf-8")
+    template = files("certlight.train.report").joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         incomplete=[run.label for run in sources.runs if run.status != "complete"]
         + [result.label for result in sources.results if result.status != "complete"],

@@ -14,23 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from certify.errors import InputError, first_line
-from certify.results import counterexample_path
-from certify.summary import (
-    LIGHTING,
-    SMOOTHED,
-    STAGES,
-    broken_at,
-    describe,
-    grounds,
-    has_stages,
-    is_curve,
-    reported_radii,
-    round_down,
-    stages,
-)
-from train.report.sources import Curve, Result, Run, Sources
-from train.report.tables import epoch_curves
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.results.folder import counterexample_path
+from certlight.certify.results.metrics import LIGHTING, STAGES, broken_at, is_curve, reported_radii, stages
+from certlight.certify.results.summary import describe, grounds, round_down
+from certlight.train.report.sources import Curve, Result, Run, Sources
+from certlight.train.report.tables import epoch_curves
 
 WIDTH, DPI, EXAMPLES = 10, 130, 8
 STYLE: Any = {
@@ -57,8 +46,8 @@ class Plot(NamedTuple):
 
 def make_plots(sources: Sources) -> list[Plot]:
     results = [result for result in sources.results if result.records]
-    network = [result for result in results if result.method not in SMOOTHED]
-    cascades = [result for result in results if has_stages(result.method)]
+    network = [result for result in results if not result.kind.smoothed]
+    cascades = [result for result in results if result.kind.staged]
     # A name in a script that the font lacks shows as boxes in a plot; the page has it as text.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -66,7 +55,9 @@ def make_plots(sources: Sources) -> list[Plot]:
             *_training(sources.runs),
             *_costs(sources.runs),
             *_against("eps", "ε", "the network itself", [r for r in network if r.threat != LIGHTING]),
-            *_against("radius", "radius", "the smoothed classifier", [r for r in results if r.method == "smoothing"]),
+            *_against(
+                "radius", "radius", "the smoothed classifier", [r for r in results if r.kind.smoothed and r.kind.proves]
+            ),
             *_lighting([result for result in network if result.threat == LIGHTING]),
             *_stages(cascades),
         ]
@@ -115,10 +106,10 @@ def _line(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
 def _run_caption(runs: list[Run], smoothed: bool) -> list[str]:
     lines = []
     for run in runs:
-        for result in (result for result in run.latest if smoothed or result.method not in SMOOTHED):
-            records = [record for epoch in run.certified[result.method].values() for record in epoch.records]
+        for result in (result for result in run.latest if smoothed or not result.kind.smoothed):
+            records = [record for epoch in run.certified[result.key].values() for record in epoch.records]
             parts = describe(result.method, result.entry), f"{result.samples} validation samples"
-            lines.append(f"{run.label}, {result.method}: " + "; ".join([*parts, *grounds(result.entry, records)]))
+            lines.append(f"{run.label}, {result.key}: " + "; ".join([*parts, *grounds(result.entry, records)]))
     return lines
 
 
@@ -126,12 +117,12 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
     if not runs:
         return
     caption = [*_run_caption(runs, True), "Clean accuracy is the network's, on the whole validation split."]
-    smoothing = any(method in SMOOTHED for run in runs for method in run.certified)
+    smoothing = any(result.kind.smoothed for run in runs for result in run.latest)
     figure, (panels,) = _figure(caption, 3.6, columns=1 + smoothing)
     # With one run, colours tell the quantities apart. With several they tell the runs apart, and dashes the rest.
     for number, run in enumerate(runs):
         curves, who = epoch_curves(run), f"{run.name}: " if len(runs) > 1 else ""
-        latest = {result.method: result for result in run.latest}
+        latest = {result.key: result for result in run.latest}
         styles = [
             cycle({"color": f"C{number % 10}", "linestyle": dashes} for dashes in ("-", "--", "-."))
             if who
@@ -140,12 +131,12 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
         ]
         dotted = {"color": f"C{number % 10}" if who else "0.35", "linestyle": ":"}
         for (method, name), curve in curves.items():
-            side = int(method in SMOOTHED)
+            side = int(method in latest and latest[method].kind.smoothed)
             if name in ("acc", "predict_acc"):
                 _line(panels[side], curve, who + ("correct by PREDICT" if method else "clean"), **dotted)
             elif name.startswith("certified_acc"):
                 result, style = latest[method], next(styles[side])
-                size = name.removeprefix("certified_acc").lstrip("_") or result.entry["settings"].get("eps")
+                size = name.removeprefix("certified_acc").lstrip("_") or max(result.entry["radii"], default=0)
                 threat = result.threat if result.threat == LIGHTING else f"{result.threat} {round_down(float(size))}"
                 _line(panels[side], curve, f"{who}certified at {threat} ({method})", **style)
                 if upper := curves.get((method, "upper_acc")):
@@ -196,7 +187,7 @@ def _accuracy(axes: Axes, result: Result, color: str) -> None:
         axes.step(radii, certified, where="pre", color=color, label=label)  # between grid points, the lower value
     else:
         axes.plot(radii, certified, "o:", color=color, label=label, markersize=5, lw=1, alpha=0.85, clip_on=False)
-    if has_stages(result.method):
+    if result.kind.staged:
         wrong = sum(record.verdict == "misclassified" for record in records)
         upper = [1 - (wrong + sum(broken_at(r, eps, settings) for r in records)) / result.samples for eps in radii]
         if curve:
@@ -210,7 +201,7 @@ def _against(name: str, size: str, classifier: str, results: list[Result]) -> It
     if not results:
         return
     caption, norms = [result.caption for result in results], sorted({result.threat for result in results})
-    if any(has_stages(result.method) for result in results):
+    if any(result.kind.staged for result in results):
         caption.append("Shading reaches up to the upper bound. Dotted lines only join the points that were tested.")
     figure, (panels,) = _figure(caption, 3.6, columns=len(norms))
     for number, result in enumerate(results):

@@ -11,11 +11,14 @@ from typing import Any
 
 import yaml
 
-from certify.errors import InputError, first_line
-from certify.records import Record
-from certify.results import SUMMARY, read_records, read_summary
-from certify.smoothing.cohen_log import read_log
-from certify.summary import describe, grounds, threat_of
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.methods import kind_of
+from certlight.certify.results.cohen_log import read_log
+from certlight.certify.results.folder import SUMMARY, read_records, read_summary
+from certlight.certify.results.metrics import threat_of
+from certlight.certify.results.records import Record
+from certlight.certify.results.summary import describe, grounds
+from certlight.certify.settings import Settings
 
 Curve = dict[int, float]  # by epoch
 
@@ -25,7 +28,7 @@ class Result:
     """One method's records for one model.
 
     Attributes:
-        entry: The method's settings, as `certify.summary` takes them.
+        entry: The method's settings, as `certify.results.summary` takes them.
         samples: How many were asked for. Shares are of this number, since the easy samples tend to end first.
         sample: Which samples they are, in words.
     """
@@ -38,6 +41,15 @@ class Result:
     sample: str
     folder: Path | None = None
     classes: list[str] | None = None
+    stem: str | None = None  # of its files, where several callbacks ran one method
+
+    @property
+    def kind(self) -> type[Settings]:
+        return kind_of(self.method)
+
+    @property
+    def key(self) -> str:
+        return self.stem or self.method
 
     @property
     def status(self) -> str:
@@ -45,7 +57,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.method}" + ("" if self.status == "complete" else f" ({self.status})")
+        return f"{self.name}, {self.key}" + ("" if self.status == "complete" else f" ({self.status})")
 
     @property
     def threat(self) -> str:
@@ -171,11 +183,12 @@ def _logged(path: Path) -> dict[str, Curve]:
 def _certified(path: Path, name: str) -> dict[str, dict[int, Result]]:
     methods: dict[str, dict[int, Result]] = {}
     for file in sorted(path.glob("certificates/epoch_*/*.jsonl")):
-        method, epoch = file.stem, int(file.parent.name.removeprefix("epoch_"))
-        entry = json.loads((path / "certificates" / f"{method}.json").read_bytes())
+        stem, epoch = file.stem, int(file.parent.name.removeprefix("epoch_"))
+        entry = json.loads((path / "certificates" / f"{stem}.json").read_bytes())
         if records := read_records(file):
             sample = f"{len(records)} validation samples at epoch {epoch}"
-            methods.setdefault(method, {})[epoch] = Result(name, method, entry, records, len(records), sample)
+            result = Result(name, entry.get("method", stem), entry, records, len(records), sample, stem=stem)
+            methods.setdefault(stem, {})[epoch] = result
     return {method: dict(sorted(epochs.items())) for method, epochs in methods.items()}
 
 

@@ -1,19 +1,19 @@
 """The report's tables. A cell is text, a number or None, and text never becomes a formula or markup."""
 
 import csv
+import math
 import re
 from collections.abc import Iterator
 from itertools import groupby, zip_longest
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
-from certify.summary import SMOOTHED, confidence_interval, has_stages, round_down, stages, totals
-from train.report.sources import Curve, Result, Run, Sources
+from certlight.certify.results.metrics import confidence_interval, costs, stages, totals, tracked
+from certlight.certify.results.summary import as_text, round_down
+from certlight.train.report.sources import Curve, Result, Run, Sources
 
 Cell = str | int | float | None
 SHARES = ("clean", "certified", "upper", "low_95", "high_95", "abstained", "unproved")
-SOLVERS = ("branching", "lp", "milp", "smt")
 RADII = ("radius", "mean_radius")
 
 
@@ -48,7 +48,7 @@ def _show(column: str, cell: Cell) -> str:
 
 
 def _inert(cell: Cell) -> Cell:
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+    return as_text(cell) if isinstance(cell, str) else cell
 
 
 def escape_markdown(text: str) -> str:
@@ -56,9 +56,9 @@ def escape_markdown(text: str) -> str:
 
 
 def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
-    smoothed, samples = result.method in SMOOTHED, result.samples
-    threat = None if result.method == "predict" else result.threat
-    start = (result.name, result.method, "smoothed" if smoothed else "network", threat, result.status, samples)
+    smoothed, samples = result.kind.smoothed, result.samples
+    threat = result.threat if result.kind.proves else None
+    start = (result.name, result.key, "smoothed" if smoothed else "network", threat, result.status, samples)
     if not result.records:
         yield (*start, *[None] * 9)
         return
@@ -80,28 +80,13 @@ def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
     curves = {("", name.removeprefix("val/")): curve for name, curve in run.logged.items()}
     for method, epochs in run.certified.items():
         for epoch, result in epochs.items():
-            for name, value in _tracked(result).items():
-                curves.setdefault((method, name), {})[epoch] = value
-            if unproved := fmean(record.caveat is not None for record in result.records):
-                curves.setdefault((method, "unproved"), {})[epoch] = unproved
+            values = tracked(result.method, result.records, result.entry["radii"]) | costs(
+                result.method, result.records
+            )
+            for name, value in values.items():
+                if not math.isnan(value):
+                    curves.setdefault((method, name.removesuffix(".0")), {})[epoch] = value
     return curves
-
-
-def _tracked(result: Result) -> dict[str, float]:
-    records = result.records
-    if result.method == "predict":
-        return {"predict_acc": fmean(record.verdict == "correct" for record in records)}
-    if not has_stages(result.method):
-        radii = result.entry["radii"]
-        return {f"certified_acc_{radius:g}": fmean(r.certified_at(radius) for r in records) for radius in radii}
-    values = {
-        "certified_acc": fmean(record.verdict == "certified" for record in records),
-        "upper_acc": fmean(record.verdict in ("certified", "unknown") for record in records),
-        "seconds": sum(record.seconds for record in records),
-        "solver_seconds": sum(r.seconds for r in records if r.decided_by in SOLVERS or r.verdict == "unknown"),
-    }
-    unstable = [record.unstable_relus for record in records if record.unstable_relus is not None]
-    return values | ({"unstable_relus": fmean(unstable)} if unstable else {})
 
 
 def make_tables(sources: Sources) -> list[Table]:
@@ -126,9 +111,9 @@ def make_tables(sources: Sources) -> list[Table]:
         ("name", "method", "status", "stage", "samples", "seconds"),
         4,
         [
-            (result.name, result.method, result.status, stage, row["samples"], row["seconds"])
+            (result.name, result.key, result.status, stage, row["samples"], row["seconds"])
             for result in sources.results
-            if has_stages(result.method)
+            if result.kind.staged
             for stage, row in stages(result.records).items()
         ],
     )

@@ -3,6 +3,8 @@
 Tensors have a leading batch dimension, and shapes leave it out.
 """
 
-from certify.graph.ops.affine import Affine, Conv, Dense, Gather, Scale
-from certify.graph.ops.base import Add, Op, Reshape
-from certify.graph.ops.piecewise import MaxMin, MaxPool, Piecewise, Relaxation, ReLU, Tuning
+from certlight.certify.graph.ops.affine import Affine, Dense, Gather, Scale, WeightedSum
+from certlight.certify.graph.ops.base import Add, Monotone, Op, Relaxation, Reshape, Tuning
+from certlight.certify.graph.ops.conv import Conv
+from certlight.certify.graph.ops.pooling import MaxPool
+from certlight.certify.graph.ops.relu import MaxMin, ReLU

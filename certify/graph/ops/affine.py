@@ -1,17 +1,21 @@
 """Affine operations, which bounds and the MILP pass through exactly."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf, prod
+from math import inf, prod, sqrt
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_input
 
-from certify.graph.ops.base import ROUNDOFF, UNDERFLOW, Monotone, Op
-from certify.graph.values import Form, Interval, Shape
+from certlight.certify.errors import NoProgramError
+from certlight.certify.graph import programs
+from certlight.certify.graph.ops.base import ROUNDOFF, UNDERFLOW, Monotone, Op, Relaxation, Substitution, Tuning
+from certlight.certify.graph.programs import Expressions, Relus, Spelling, Terms
+from certlight.certify.graph.values import Form, Interval, Shape, Tube
 
 Entries = tuple[Tensor, Tensor, Tensor]  # a sparse matrix: rows, columns, values
 
@@ -22,6 +26,8 @@ class Affine(Op):
 
     weight: Tensor
     bias: Tensor | None = None
+
+    affine = encodable = True
 
     @abstractmethod
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
@@ -43,6 +49,14 @@ class Affine(Op):
         centre, radius = self.forward(lower + radius), self.apply(radius, self.weight.abs())
         return Interval(centre - radius, centre + radius)
 
+    def substitute(self, form: Form, relaxation: Relaxation, tuning: Tuning | None) -> Substitution:
+        return [self.transpose(form)], None if self.bias is None else form.dot_constant(self.bias)
+
+    def tube(self, tubes: Sequence[Tube], x: Sequence[Interval], y: Interval) -> Tube:
+        ((centre, slopes, error),) = tubes
+        slopes = self.apply(slopes.flatten(0, 1), self.weight).unflatten(0, slopes.shape[:2])
+        return Tube(self.forward(centre), slopes, self.spread(error))
+
     def spread(self, *distance: Tensor) -> Tensor:
         return self.apply(distance[0], self._magnitudes)
 
@@ -53,6 +67,31 @@ class Affine(Op):
     @cached_property
     def _magnitudes(self) -> Tensor:
         return _lifted(self.weight.detach().abs())
+
+    def size_growth(self) -> float:
+        """Schur's bound on the norm of |W|."""
+        row_sums = self.spread(self.weight.new_ones(1, *self.in_shape))
+        ones = Form(self.weight.new_ones(1, *self.shape), self.shape)
+        column_sums = replace(self, weight=self._magnitudes).transpose(ones).coefficients
+        return sqrt(float(row_sums.max() * column_sums.max()))
+
+    def encode(self, x: Sequence[Expressions], bounds: Sequence[Interval], relus: Relus) -> Expressions:
+        if self.products > programs.MAX_ENTRIES:
+            raise NoProgramError(programs.TOO_LARGE)
+        rows, columns, values = (part.flatten().numpy() for part in torch.broadcast_tensors(*self.entries()))
+        product = programs.matrix(rows, columns, values, (prod(self.shape), prod(self.in_shape))) @ x[0]
+        if self.bias is None:
+            return product
+        bias = self.bias.expand(self.shape).flatten().numpy()
+        return product + programs.matrix(np.arange(len(bias)), 0, bias, product.shape)
+
+    def spelling(self) -> Spelling:
+        bias = [0.0] * prod(self.shape) if self.bias is None else self.bias.expand(self.shape).flatten().tolist()
+        sums: list[tuple[float, Terms]] = [(constant, []) for constant in bias]
+        entries = (part.flatten().tolist() for part in torch.broadcast_tensors(*self.entries()))
+        for row, column, value in zip(*entries, strict=True):
+            sums[row][1].append((column, value))
+        return Spelling(sums=sums)
 
 
 def _lifted(magnitude: Tensor) -> Tensor:
@@ -65,6 +104,11 @@ class WeightedSum(Affine):
 
     # Apart from the additions: the weight, the product, and for a mean a reciprocal and a product with it.
     _PER_TERM = 4
+    mixes = True
+
+    @property
+    def products(self) -> int:
+        return prod(self.shape) * self.weight[0].numel()
 
     @property
     def roundoffs(self) -> int:
@@ -84,7 +128,7 @@ class WeightedSum(Affine):
         return (self.weight != 0).float()
 
 
-def _numbered(shape: Shape, like: Tensor) -> Tensor:
+def numbered(shape: Shape, like: Tensor) -> Tensor:
     return torch.arange(prod(shape), device=like.device).view(shape)
 
 
@@ -98,74 +142,17 @@ class Dense(WeightedSum):
     def transpose(self, form: Form) -> Form:
         return Form(form.dense().coefficients @ self.weight, self.in_shape, form.owner)
 
+    def least(self, rows: Tensor, x: Sequence[Interval], y: Interval) -> Tensor:
+        """The rows are folded into the matrix first, which is tighter than using `y`."""
+        folded = super().least(rows @ self.weight, x, x[0])
+        return folded if self.bias is None else folded + rows @ self.bias
+
     def entries(self) -> Entries:
-        rows, columns = _numbered(self.shape, self.weight), _numbered(self.in_shape, self.weight)
+        rows, columns = numbered(self.shape, self.weight), numbered(self.in_shape, self.weight)
         return rows[..., :, None], columns[..., None, :], self.weight
 
     def lipschitz(self) -> float:
         return float(torch.linalg.matrix_norm(self.weight, 2)) if self.weight.isfinite().all() else inf
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Conv(WeightedSum):
-    """A 2-D convolution with zero padding. `bias` has the shape (channels, 1, 1)."""
-
-    stride: Shape
-    padding: Shape
-    dilation: Shape = (1, 1)
-    groups: int = 1
-
-    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        bias = None if bias is None else bias.flatten()
-        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-    def transpose(self, form: Form) -> Form:
-        kernel = self.weight.shape[2:]
-        size = tuple(
-            (form.coefficients.shape[2 + a] - 1) * self.stride[a] + self.dilation[a] * (kernel[a] - 1) + 1
-            for a in (0, 1)
-        )
-        if form.patch and prod(size) < prod(self.in_shape[1:]):
-            patch = form.patch._replace(
-                stride=tuple(form.patch.stride[a] * self.stride[a] for a in (0, 1)),
-                padding=tuple(form.patch.padding[a] * self.stride[a] + self.padding[a] for a in (0, 1)),
-            )
-            window = Form(self._spread(form.coefficients, size, (0, 0)), self.in_shape, form.owner, patch)
-            return window.cropped() if any(self.padding) else window
-        rows = self._spread(form.dense().coefficients, self.in_shape[1:], self.padding)
-        return Form(rows, self.in_shape, form.owner)
-
-    def _spread(self, rows: Tensor, size: Shape, padding: Shape) -> Tensor:
-        window, shape = rows.shape[1:], (self.in_shape[0], *size)
-
-        def spread(rows: Tensor) -> Tensor:
-            options = self.stride, padding, self.dilation, self.groups
-            return conv2d_input((len(rows), *shape), self.weight, rows, *options)
-
-        if prod(window) * max(prod(window), prod(shape)) > 2**16 or self.weight.requires_grad:
-            return spread(rows)
-        # Between small windows, one matrix product is several times faster than many tiny convolutions.
-        if (key := (window, shape, padding)) not in self._window_matrices:
-            eye = torch.eye(prod(window), dtype=rows.dtype, device=rows.device)
-            self._window_matrices[key] = spread(eye.view(-1, *window)).flatten(1)
-        return (rows.flatten(1) @ self._window_matrices[key]).view(-1, *shape)
-
-    @cached_property
-    def _window_matrices(self) -> dict[tuple[Shape, ...], Tensor]:
-        return {}
-
-    def entries(self) -> Entries:
-        # Inputs are numbered from 1, so that padding shows as 0.
-        numbers = _numbered(self.in_shape, self.weight).double() + 1
-        taps = F.unfold(numbers[None], self.weight.shape[2:], self.dilation, self.padding, self.stride).long()
-        taps = taps.view(self.groups, 1, -1, taps.shape[-1])
-        rows = _numbered(self.shape, self.weight).view(self.groups, -1, 1, taps.shape[-1])
-        return rows, (taps - 1).clamp(min=0), self.weight.reshape(self.groups, -1, taps.shape[2], 1) * (taps > 0)
-
-    def lipschitz(self) -> float:
-        from certify.lipschitz.norms import conv_norm
-
-        return conv_norm(self)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -183,7 +170,7 @@ class Scale(Affine):
         return form.with_coefficients(form.coefficients * form.select_constant(self.weight))
 
     def entries(self) -> Entries:
-        numbers = _numbered(self.shape, self.weight)
+        numbers = numbered(self.shape, self.weight)
         return numbers, numbers, self.weight
 
     def lipschitz(self) -> float:
@@ -191,7 +178,7 @@ class Scale(Affine):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gather(Monotone, Affine):
+class Gather(Affine):
     """Each output copies the input at its flat `index`; where `weight` is 0 it is padding, with the value `bias`."""
 
     index: Tensor
@@ -199,6 +186,8 @@ class Gather(Monotone, Affine):
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         copies = x.flatten(1)[:, self.index] * weight
         return copies if bias is None else copies + bias
+
+    interval = Monotone.interval
 
     @property
     def roundoffs(self) -> int:
@@ -210,7 +199,7 @@ class Gather(Monotone, Affine):
         return Form(rows.view(-1, *self.in_shape), self.in_shape, form.owner)
 
     def entries(self) -> Entries:
-        return _numbered(self.shape, self.weight), self.index, self.weight
+        return numbered(self.shape, self.weight), self.index, self.weight
 
     def lipschitz(self) -> float:
         squares = self.weight.expand(self.shape).flatten().square()

@@ -4,16 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from certify.bounds import crown as crown_module
-from certify.bounds.crown import Crown, crown_margins
-from certify.bounds.forward import tighten_forward
-from certify.bounds.intervals import interval_bounds, interval_margins
-from certify.bounds.rounding import rounded_bounds
-from certify.graph.graph import Graph, Node, input_node
-from certify.graph.lowering import lower, trace
-from certify.graph.ops import ReLU
-from certify.graph.ops.base import Monotone
-from certify.graph.values import Form, Interval
+from certlight.certify.bounds import crown as crown_module
+from certlight.certify.bounds.crown import Crown, crown_margins
+from certlight.certify.bounds.forward import tighten_forward
+from certlight.certify.bounds.intervals import interval_bounds, interval_margins
+from certlight.certify.bounds.rounding import rounded_bounds
+from certlight.certify.graph.tracer import trace
+from certlight.certify.graph.values import Form, Interval
+from certlight.certify.lowering import lower
 from tests.certify.graph import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -253,13 +251,3 @@ def test_ends_that_rounding_crosses_do_not_drift_apart_in_a_deep_network():
     Crown(graph, bounds).tighten(new_box=True)
     for seen, interval in zip(values(graph, x), bounds, strict=True):
         assert_inside(seen, interval)
-
-
-def test_an_operation_of_no_known_kind_is_refused():
-    class Product(Monotone):
-        forward, spread, lipschitz = staticmethod(torch.mul), None, None
-
-    shapes = {"in_shape": (2,), "shape": (2,)}
-    for node in (Node(Product(**shapes), (0,)), Node(ReLU(**shapes), (0, 0))):
-        with pytest.raises(TypeError, match="must be Affine or Piecewise, with one input"):
-            Graph((input_node((2,)), node))

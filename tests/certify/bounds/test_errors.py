@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from certify.bounds.crown import Crown
-from certify.bounds.drift import at_points, least
-from certify.bounds.intervals import interval_minimum
-from certify.bounds.rounding import rounded_bounds
-from certify.graph.lowering import lower
-from certify.graph.values import Interval
+from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.drift import at_points, least
+from certlight.certify.bounds.intervals import interval_minimum
+from certlight.certify.bounds.rounding import rounded_bounds
+from certlight.certify.graph.values import Interval
+from certlight.certify.lowering import lower
 from tests.certify.graph import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

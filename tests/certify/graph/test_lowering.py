@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from certify.certifier import evaluating
-from certify.errors import InputError, UnsupportedError
-from certify.graph.lowering import lower, trace
-from certify.graph.ops import MaxMin
+from certlight.certify.errors import InputError, UnsupportedError
+from certlight.certify.graph.modules import evaluating
+from certlight.certify.graph.ops import MaxMin
+from certlight.certify.graph.tracer import trace
+from certlight.certify.lowering import lower
 from tests.certify.graph import zoo
 from tests.certify.graph.zoo import Call, conv, images
 
@@ -124,7 +125,7 @@ def test_tracing_in_inference_mode():
 
 
 def test_lowering_does_not_import_the_compiler():
-    code = "import sys, torch; from certify.graph.lowering import lower; lower(torch.nn.ReLU(), torch.ones(1, 2)); "
+    code = "import sys, torch; from certify.lowering import lower; lower(torch.nn.ReLU(), torch.ones(1, 2)); "
     subprocess.run([sys.executable, "-c", code + "assert 'torch._dynamo' not in sys.modules"], check=True)
 
 
@@ -158,11 +159,9 @@ REFUSED = {
     r"layer '1' \(Sigmoid\) uses sigmoid": nn.Sigmoid,
     "tanh": nn.Tanh,
     "gelu": nn.GELU,
-    "prelu": nn.PReLU,
-    "log_softmax.*return the logits": lambda: nn.LogSoftmax(1),
+    "log_softmax": lambda: nn.LogSoftmax(1),
     "layer_norm": lambda: nn.LayerNorm(6),
-    "conv_transpose2d": lambda: nn.ConvTranspose2d(4, 4, 2),
-    "interpolate": lambda: nn.Upsample(scale_factor=2),
+    "interpolate in mode bicubic": lambda: nn.Upsample(scale_factor=2, mode="bicubic"),
     "leaky_relu with a slope": lambda: nn.LeakyReLU(-0.5),
     "batch_norm without running statistics": lambda: nn.BatchNorm2d(4, track_running_stats=False),
     "adaptive_avg_pool2d to a size": lambda: nn.AdaptiveAvgPool2d(4),

@@ -13,11 +13,12 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-import certify
-from certify.errors import InputError, UnsupportedError
-from certify.graph.lowering import lower, replay
-from certify.graph.onnx_export import to_onnx
-from certify.graph.ops import MaxMin
+import certlight
+from certlight.certify.errors import InputError, UnsupportedError
+from certlight.certify.graph.modules import replay
+from certlight.certify.graph.ops import MaxMin
+from certlight.certify.lowering import lower
+from certlight.certify.onnx_export import to_onnx
 from tests.certify.graph import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -43,8 +44,15 @@ def save(tmp_path):
     return write
 
 
+def lowered(path):
+    """Loading alone refuses nothing that smoothing could take."""
+    model = certlight.load_onnx(path)
+    lower(model, torch.zeros(1, *(side or 1 for side in model.input_shape)))
+    return model
+
+
 def assert_as_the_runtime(path):
-    model = certify.load_onnx(path)
+    model = lowered(path)
     x = 3 * torch.randn(6, *model.input_shape, generator=torch.Generator().manual_seed(0))
     expected = replay(model, x).float()
     torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=2e-5 * float(expected.abs().max()))
@@ -56,7 +64,7 @@ def test_every_layer_from_the_older_exporter(name, tmp_path):
     model = zoo.network(name)
     expected = model(zoo.wide())
     (tmp_path / "net.onnx").write_bytes(to_onnx(model, zoo.images()))
-    loaded = certify.load_onnx(tmp_path / "net.onnx")
+    loaded = certlight.load_onnx(tmp_path / "net.onnx")
     torch.testing.assert_close(loaded(zoo.wide()), expected, rtol=1e-4, atol=1e-4)
     if name in zoo.MAXMIN:
         assert sum(isinstance(node.op, MaxMin) for node in loaded.graph.nodes) == 1
@@ -92,7 +100,7 @@ def test_the_newer_exporter(tmp_path):
     torch.testing.assert_close(assert_as_the_runtime(path)(zoo.wide()), model(zoo.wide()), rtol=1e-4, atol=1e-5)
     path.with_suffix(".onnx.data").unlink()  # it keeps the weights apart, and people copy only the one file
     with pytest.raises(InputError, match=r"net\.onnx\.data"):
-        certify.load_onnx(path)
+        certlight.load_onnx(path)
 
 
 @pytest.mark.parametrize("kind", ["Conv", "MaxPool", "AveragePool"])
@@ -186,7 +194,7 @@ def test_flat_inputs(shape, save):
 
 
 def test_float64_files_are_replayed_in_float64(save):
-    model = certify.load_onnx(save([node("Neg", ["x"], ["y"])], (1, 2), kind=onnx.TensorProto.DOUBLE))
+    model = certlight.load_onnx(save([node("Neg", ["x"], ["y"])], (1, 2), kind=onnx.TensorProto.DOUBLE))
     assert replay(model, torch.tensor([[0.1, 0.2]], dtype=torch.float64)).tolist() == [[-0.1, -0.2]]
 
 
@@ -197,7 +205,7 @@ def branch():
 
 REFUSED = {
     r"Sigmoid \(node 'gate'\)": [node("Sigmoid", ["x"], ["y"], name="gate")],
-    "Softmax.*ending in logits": [node("Softmax", ["x"], ["y"])],
+    "Softmax": [node("Softmax", ["x"], ["y"])],
     "Mul.*depends on the input": [node("Mul", ["x", "x"], ["y"])],
     "LeakyRelu.*slope": [node("LeakyRelu", ["x"], ["y"], alpha=2.0)],
     "Relu is not": [node("Relu", ["x"], ["y"], domain="mine")],
@@ -212,13 +220,18 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals_name_the_operator(message, save):
     with pytest.raises(UnsupportedError, match=rf"net\.onnx: .*{message}"):
-        certify.load_onnx(save(REFUSED[message], yes=True))
+        lowered(save(REFUSED[message], yes=True))
 
 
-@pytest.mark.parametrize("shape", [(8, 5), (1, "width")], ids=str)
-def test_inputs_of_other_sizes_are_refused(shape, save):
-    with pytest.raises(UnsupportedError, match="fixed size, in batches of 1"):
-        certify.load_onnx(save([node("Relu", ["x"], ["y"])], shape))
+def test_an_input_of_any_width_is_refused_with_its_shape(save):
+    with pytest.raises(UnsupportedError, match=r"fixed sides.*\(1, 'any'\); export it so"):
+        lowered(save([node("Relu", ["x"], ["y"])], (1, "width")))
+
+
+def test_a_fixed_batch_whose_rows_are_mixed_is_one_sample(save):
+    nodes = [node("ReduceSum", ["x", "axes"], ["total"]), node("Add", ["x", "total"], ["y"])]
+    assert assert_as_the_runtime(save(nodes, (8, 5), axes=[0])).input_shape == (8, 5)
+    assert assert_as_the_runtime(save([node("Relu", ["x"], ["y"])], (8, 5))).input_shape == (5,)
 
 
 def test_damaged_files(save):
@@ -227,7 +240,7 @@ def test_damaged_files(save):
     for data in (b"", whole[: len(whole) // 2], b"version https://git-lfs.github.com/spec/v1\n"):
         path.write_bytes(data)
         with pytest.raises(InputError, match=r"net\.onnx"):
-            certify.load_onnx(path)
+            certlight.load_onnx(path)
 
 
 @pytest.fixture
@@ -235,7 +248,7 @@ def loaded(tmp_path):
     layers = [zoo.LAYERS[name]() for name in ("normalisation", "constant padding", "maxmin of halves", "max pool")]
     torch.manual_seed(0)
     (tmp_path / "net.onnx").write_bytes(to_onnx(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 3)), zoo.images()))
-    return certify.load_onnx(tmp_path / "net.onnx")
+    return certlight.load_onnx(tmp_path / "net.onnx")
 
 
 def test_a_loaded_file_is_a_module_like_any_other(loaded):
@@ -252,7 +265,7 @@ def test_a_loaded_file_is_a_module_like_any_other(loaded):
 
 def test_smoothing_runs_on_a_loaded_file(loaded):
     x = zoo.images()
-    records = certify.Smoothing(sigma=1e-4, n=100)(loaded, x, loaded(x).argmax(1))
+    records = certlight.Smoothing(sigma=1e-4, n=100)(loaded, x, loaded(x).argmax(1))
     assert [record.verdict for record in records] == ["certified"] * 3
 
 
@@ -285,15 +298,15 @@ UNEVEN = {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
     ],
 )
 def test_constants_that_a_file_implies_are_right_in_real_arithmetic(save, operator, x, expected):
-    model = certify.load_onnx(save([operator], (1, 1, 4, 4), one=np.float32([1]), zero=np.float32([0])))
+    model = certlight.load_onnx(save([operator], (1, 1, 4, 4), one=np.float32([1]), zero=np.float32([0])))
     assert model.graph(x).flatten().tolist() == pytest.approx([expected] * model.graph(x).numel(), rel=1e-14, abs=0)
 
 
-@pytest.mark.parametrize("certifier", [certify.Verifier(0.1, method="crown"), certify.Lipschitz()])
+@pytest.mark.parametrize("certifier", [certlight.Verifier(0.1, method="crown"), certlight.Lipschitz()])
 def test_a_sum_of_many_inputs_may_be_taken_in_any_order(save, certifier):
     """Between a large number and its negative, all the small terms would be lost."""
     nodes = [node("Add", ["x", "large"], ["a"]), node("Neg", ["a"], ["b"]), node("Sum", ["a", "b", *"x" * 100], ["s"])]
     nodes.append(node("Gemm", ["s", "w", "c"], ["y"]))
     constants = {"large": np.float32([2**24]), "w": np.float32([[1, 0]]), "c": np.float32([0, 10])}
-    model = certify.load_onnx(save(nodes, (1, 1), **constants))
+    model = certlight.load_onnx(save(nodes, (1, 1), **constants))
     assert certifier(model, torch.tensor([[0.9]]), torch.tensor([0]))[0].verdict != "certified"

@@ -58,6 +58,12 @@ def conv(**options):
     return nn.Conv2d(4, 4, **{"kernel_size": 3, "padding": 1} | options)
 
 
+def sloped(slopes):
+    layer = nn.PReLU(slopes)
+    layer.weight.data = torch.tensor([-0.5, 0.25, 1.5, 0.0])[:slopes]
+    return nn.Sequential(Call(lambda x: x - 0.3), layer)
+
+
 def hooked():
     layer = conv()
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0] - 0.25)
@@ -199,6 +205,16 @@ LAYERS: dict[str, Callable[[], nn.Module]] = MAXMIN | {
     "indexing": lambda: Call(lambda x: x[:, [3, 3, 0], 1:-1]),
     "concatenation": lambda: Call(lambda x, layer: torch.cat([x, layer(x).relu(), x[:, :1]], 1), conv()),
     "concatenation with a constant": lambda: Call(lambda x, c: torch.cat([c.expand(len(x), 1, 7, 6), x], 1), (7, 6)),
+    "prelu": lambda: sloped(4),
+    "prelu of one slope": lambda: sloped(1),
+    "abs": lambda: Call(lambda x: (x - 0.3).abs()),
+    "transposed conv": lambda: nn.ConvTranspose2d(4, 2, (3, 2), (2, 1), (1, 0), (1, 0), groups=2, dilation=(1, 2)),
+    "transposed conv 1d": lambda: nn.Sequential(nn.Flatten(2), nn.ConvTranspose1d(4, 1, 3, 2, 3)),
+    "max pool 1d": lambda: nn.Sequential(nn.Flatten(2), nn.MaxPool1d(3, 2, 1)),
+    "average pool 1d": lambda: nn.Sequential(nn.Flatten(2), nn.AvgPool1d(3, 2, 1), nn.AdaptiveAvgPool1d(1)),
+    "upsample nearest": lambda: nn.Upsample(scale_factor=(2, 1)),
+    "upsample bilinear": lambda: nn.Upsample(size=(9, 10), mode="bilinear"),
+    "upsample by corners": lambda: nn.Upsample(scale_factor=(1, 2), mode="bilinear", align_corners=True),
     "normalisation": lambda: Call(lambda x, m, s: (x - m.to(x)) / (s.type_as(x) + 4), (1, 4, 1, 1), (4, 1, 1)),
     "scalars": lambda: Call(lambda x: 1 - (-x * 3 + 0.5) / -2),
     "constants of every rank": lambda: Call(lambda x, a, b, c: b - a * x + c, (6,), (7, 1), (1, 4, 7, 6)),

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from certify import InputError
-from certify.graph.lowering import lower
-from certify.lipschitz.certifier import Lipschitz
-from certify.lipschitz.constants import Constants
+from certlight import InputError
+from certlight.certify.lipschitz.certifier import Lipschitz
+from certlight.certify.lipschitz.constants import Constants
+from certlight.certify.lowering import lower
 
 X = torch.rand(40, 2, 6, 6, generator=torch.Generator().manual_seed(0))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -100,7 +100,7 @@ def test_no_margin_of_a_deep_network_is_steeper_than_its_constant(seed):
     torch.manual_seed(seed)
     names = ["normalisation", "residual", "max-min", "overlapping max-pool", "shared by batch norm", "leaky relu"]
     model = classifier(*(LAYERS[name]() for name in names[seed:]))
-    slopes = Constants(lower(model, X, torch.float64), X.device).margins()
+    slopes = Constants(lower(model, X, torch.float64), X.device).margins
     rows = jacobians(model.double(), X.double())
     assert ((rows[:, :, None] - rows[:, None]).norm(dim=-1) <= slopes).all()
 

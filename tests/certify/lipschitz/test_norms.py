@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from certify.graph.lowering import lower
-from certify.lipschitz.norms import circular_norm, conv_norm, matrix_norm
+from certlight.certify.graph.norms import matrix_norm
+from certlight.certify.graph.ops.conv import Conv, circular_norm
+from certlight.certify.lowering import lower
 
 
 def lowered(conv, shape):
@@ -33,7 +34,7 @@ def test_convolutions_of_any_layout(seed):
         shape = (channels[0], *(side + rng.randint(0, 4) for side in least))
         conv = nn.Conv2d(*channels, kernel, stride, padding, dilation, groups, bias=False)
         op, truth = lowered(conv, shape), true_norm(conv, shape)
-        assert truth <= conv_norm(op) <= truth * (1 + 1e-8)
+        assert truth <= Conv.lipschitz(op) <= truth * (1 + 1e-8)
         assert truth <= circular_norm(op), conv
 
 
@@ -51,7 +52,7 @@ def test_a_large_image_reaches_the_kernels_peak_frequency(sign):
     taps = torch.tensor([1.0, 2 * sign, 1.0])
     conv.weight.data[0, 0] = taps.outer(taps)
     truth = (2 + 2 * math.cos(math.pi / 101)) ** 2  # the eigenvalues of a tridiagonal Toeplitz matrix
-    assert truth <= conv_norm(lowered(conv, (1, 100, 100))) <= 16 + 1e-6
+    assert truth <= Conv.lipschitz(lowered(conv, (1, 100, 100))) <= 16 + 1e-6
 
 
 def test_matrices_of_any_size():

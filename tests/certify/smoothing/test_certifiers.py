@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from certify import InputError, Predict, SmoothedClassifier, Smoothing
-from certify.certifier import evaluating
-from certify.smoothing.forward import Forward
-from certify.smoothing.noise import NOISES, make_noise
+from certlight import InputError, Predict, SmoothedClassifier, Smoothing
+from certlight.certify.graph.modules import evaluating
+from certlight.certify.smoothing.forward import Forward
+from certlight.certify.smoothing.noise import NOISES, make_noise
 
 X = torch.randint(256, (6, 2, 8, 8), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 Y = torch.zeros(6, dtype=torch.long)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from certify import InputError, Record
-from certify.smoothing.cohen_log import read_log, write_log
+from certlight import InputError, Record
+from certlight.certify.results.cohen_log import read_log, write_log
 
 RECORDS = [
     Record(index=0, label=7, prediction=7, verdict="certified", radius=0.4999999, seconds=1.25),

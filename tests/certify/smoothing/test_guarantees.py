@@ -8,10 +8,10 @@ import torch
 from scipy import stats
 from torch import nn
 
-from certify import InputError, Predict, Smoothing
-from certify.smoothing import statistics
-from certify.smoothing.noise import Gaussian, make_noise
-from certify.smoothing.sampling import NoiseStream
+from certlight import InputError, Predict, Smoothing
+from certlight.certify.smoothing import statistics
+from certlight.certify.smoothing.noise import Gaussian, make_noise
+from certlight.certify.smoothing.sampling import NoiseStream
 
 SIGMA, ALPHA, TRIALS = 0.25, 0.2, 2000
 BOUNDARY = 127.5 / 255

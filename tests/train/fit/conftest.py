@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from train.main import main
+from certlight.train.cli.main import main
 
 RECIPE = """\
 data: {{source: "{data}", batch_size: 20, val_size: 21, shift: 1}}

@@ -10,9 +10,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from callbacks import ExactCertification
-from certify import InputError
-from train.checkpoints import load_checkpoint
+from certlight import ExactCertification, InputError
+from certlight.train.checkpoints import load_checkpoint
 
 MINE = """
 import pytorch_lightning as pl

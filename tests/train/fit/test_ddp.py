@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).parents[3] / "train.py"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
 SPY = """
 import torch
-from train.objectives import Gaussian
+from certlight.train.objectives import Gaussian
 
 
 class Spy(Gaussian):

@@ -11,11 +11,11 @@ import torch
 import yaml
 from PIL import Image
 
-from datamodules.sources import load_splits
-from train import recipes
-from train.checkpoints import load_checkpoint
-from train.module import Classifier
-from train.regularizers import sparsity
+from certlight.datamodules.sources import load_splits
+from certlight.train import recipes
+from certlight.train.checkpoints import load_checkpoint
+from certlight.train.module import Classifier
+from certlight.train.regularizers import sparsity
 
 RUN = Path("runs/small/version_0")
 BRIEF = ("--trainer.max_epochs", 1, "--trainer.callbacks", "[]")

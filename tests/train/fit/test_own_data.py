@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from datamodules.sources import load_splits
+from certlight.datamodules.sources import load_splits
 
 LAST = "runs/small/version_0/checkpoints/last.ckpt"
 BRIEF = ("--trainer.max_epochs", 1, "--trainer.callbacks", "[]")
@@ -80,7 +80,7 @@ def test_a_resumed_run_keeps_a_better_checkpoint(recipe, cli, moved):
     ],
 )
 def test_no_argument_of_a_named_class_is_dropped_or_misread(data, cli, arguments, cause):
-    from train.networks import MLP
+    from certlight.train.networks import MLP
 
     torch.save(MLP(shape=[3, 6, 6], classes=3, hidden=[16], mean=[0.0], std=[1.0]).state_dict(), "weights.pt")
     command = ["certify", "weights.pt", "--network", f"{{class_path: train.networks.MLP, {arguments}}}", "--data", data]

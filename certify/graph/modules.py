@@ -1,0 +1,121 @@
+"""How a user's module is run, and the two kinds of module that are not traced."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from certlight.certify.errors import InputError, UnsupportedError, first_line
+from certlight.certify.graph.graph import Graph
+
+
+class GraphModule(nn.Module):
+    """A module that is defined by a graph in float64, and so needs no tracing."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self._copies: dict[tuple[torch.device, torch.dtype], Graph] = {}
+        for i, node in graph.to(dtype=torch.float32).steps():  # these tell its device, and identify its weights
+            for name, tensor in node.op.tensors().items():
+                self.register_buffer(f"{name}_{i}", tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (key := (x.device, x.dtype)) not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[key] = self.graph.to(*key)
+        return self._copies[key](x)
+
+    def original(self, x: Tensor) -> Tensor:
+        """The outputs, for one input, of what the graph was made from."""
+        raise NotImplementedError
+
+
+class Opaque(nn.Module):
+    """A module that can be run but not lowered, for the reason in `refusal`."""
+
+    refusal: str
+
+
+def is_its_graph(model: nn.Module) -> bool:
+    """False also when a hook, a subclass or a patch may change what a `GraphModule` computes."""
+    everyone = torch.nn.modules.module
+    hooks = (
+        model._forward_hooks,
+        model._forward_pre_hooks,
+        everyone._global_forward_hooks,
+        everyone._global_forward_pre_hooks,
+    )
+    return getattr(model.forward, "__func__", None) is GraphModule.forward and not any(hooks)
+
+
+def replay(model: nn.Module, x: Tensor) -> Tensor:
+    """The original model's outputs, one input at a time, which is also how it was traced."""
+    if isinstance(model, GraphModule) and is_its_graph(model):
+        return torch.stack([model.original(sample[None]).flatten() for sample in x])
+    dtype = dtype_of(model)
+    outputs = [model(sample[None].to(dtype, copy=True)) for sample in x]
+    if not isinstance(outputs[0], Tensor):
+        raise UnsupportedError(f"the network returns a {type(outputs[0]).__name__}; wrap it to return only its logits")
+    return torch.stack([output.flatten() for output in outputs])
+
+
+@contextmanager
+def trying(x: Tensor) -> Iterator[None]:
+    """For a model's first run on the samples `x`, which it may not fit."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
+        ) from error
+
+
+def first_run(model: nn.Module, x: Tensor) -> Tensor:
+    with trying(x):
+        return replay(model, x)
+
+
+def _weights(model: nn.Module) -> Iterator[Tensor]:
+    return (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((t.device for t in _weights(model)), torch.device("cpu"))
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((t.dtype for t in _weights(model)), torch.float32)
+
+
+def at_least_float32(model: nn.Module) -> nn.Module:
+    """The model itself or, if its weights have 16 bits, a float32 copy: certificates speak of that copy."""
+    if all(t.element_size() >= 4 for t in _weights(model)):
+        return model
+    with torch.inference_mode(False):
+        return copy.deepcopy(model).float()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and true float32, outside inference mode and without gradients. Everything is restored after."""
+    modes = [(module, module.training) for module in model.modules()]
+    backends = torch.backends
+    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+    precisions = [(kernel, kernel.fp32_precision) for kernel in kernels]
+    try:
+        model.eval()
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for kernel, precision in precisions:
+            kernel.fp32_precision = precision

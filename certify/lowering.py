@@ -1,0 +1,42 @@
+"""Lowers a module to the graph: traces it on one input, and compares the result with the module on others."""
+
+import torch
+from torch import Tensor, nn
+
+from certlight.certify.bounds.drift import beyond_rounding
+from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import GraphModule, Opaque, dtype_of, first_run, is_its_graph, replay
+from certlight.certify.graph.tracer import trace
+
+
+def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Graph:
+    """The graph of `model`, which must be in eval mode, checked against it on `x` and on random inputs."""
+    for module in model.modules():
+        if isinstance(module, Opaque):
+            raise UnsupportedError(module.refusal)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UnsupportedError("TorchScript hides a network's operations; pass the Python module, or an ONNX file")
+    with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+        noise = torch.rand((4, *x.shape[1:]), generator=torch.Generator().manual_seed(0)).to(x)
+        # The last two lie far outside [0, 1], to wake the units that images leave off.
+        probes = torch.cat([x[:2], noise[:2], 4 * noise[2:3] - 2, 32 * noise[3:] - 16]).float()
+        first = first_run(model, probes[:1])
+        if isinstance(model, GraphModule) and is_its_graph(model):
+            graph = model.graph.to(x.device)
+        else:
+            graph = trace(model, probes.to(dtype_of(model)), torch.float64, guarded=True)
+        _compare(graph, probes.double(), replay(model, probes).double(), first.double())
+        return graph.to(dtype=dtype or x.dtype)
+
+
+def _compare(graph: Graph, probes: Tensor, expected: Tensor, first: Tensor) -> None:
+    if not torch.allclose(expected[:1], first, rtol=0, atol=0, equal_nan=True):
+        raise UnsupportedError("the network gives different outputs for one input; certify it by smoothing")
+    if expected.shape[1:] != graph.nodes[-1].shape:
+        raise UnsupportedError("the network's outputs differ in number from those of its traced operations")
+    if (difference := beyond_rounding(graph, probes, expected)) is not None:
+        raise UnsupportedError(
+            f"the network's outputs differ by {difference:.2g} from those of its traced operations, which is more than "
+            "float32 can round; it computes something outside torch, keeps state, or runs in reduced precision"
+        )

@@ -1,0 +1,143 @@
+"""The cascade's methods, for the network itself."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from importlib.util import find_spec
+from typing import Any, Literal, get_args
+
+from certlight.certify.errors import InputError
+from certlight.certify.settings import (
+    HIDDEN,
+    PIXELS,
+    RARE,
+    UNRECORDED,
+    Arithmetic,
+    Radii,
+    Settings,
+    Span,
+    around,
+    check_choice,
+    check_positive,
+)
+
+Method = Literal["exact", "smt", "lp", "crown", "ibp"]
+Search = Literal["auto", "milp", "branching"]
+Solver = Literal["cbc", "highs"]
+Objective = Literal["decide", "margin", "radius"]
+Norm = Literal["inf", "2", "1"]
+
+_UNABLE: dict[str, tuple[Method, ...]] = {"2": ("exact", "lp", "smt"), "1": ("smt",)}
+_SIZES = ("eps", "brightness", "contrast")
+
+
+@dataclass(kw_only=True, eq=False)
+class SearchSettings:
+    """The search of the methods exact, smt, lp, crown and ibp
+
+    Attributes:
+        method: The last resort: the MILP together with branching; z3, which computes in exact rationals and is
+            believed; the triangle LP; CROWN with optimised slopes; or intervals.
+        arithmetic: What a certificate covers: every float32 run, with its sums in any order, or real numbers.
+        search: What exact does with the samples that bounds leave open; auto chooses for each.
+        solver: For the LP and the MILP.
+        trust_solver: Accept a MILP solver's unconfirmed verdict where the proof is slow. Records say so.
+        attack: Look for counterexamples by gradient descent first.
+        timeout: Seconds for each sample and ε, or for a whole search for a radius.
+        workers: Solver processes; by default one for each core that falls to this process.
+        budget: Seconds for a whole call. What interval bounds do not settle after that is unknown.
+        seed: For all that is drawn: a subset of the samples, the attack's starts and smoothing's noise.
+    """
+
+    method: Method = field(default="exact", metadata=HIDDEN)
+    arithmetic: Arithmetic = "float32"
+    search: Search = field(default="auto", metadata={"methods": ["exact"]})
+    solver: Solver = field(default="cbc", metadata={"methods": ["exact", "lp"]})
+    trust_solver: bool = field(default=False, metadata={"methods": ["exact"]})
+    attack: bool = True
+    timeout: float = 60.0
+    workers: int | None = field(default=None, metadata=UNRECORDED | {"methods": ["exact", "smt", "lp"]})
+    budget: float | None = field(default=None, metadata=UNRECORDED | HIDDEN)
+    seed: int = field(default=0, metadata={"words": "index"})
+
+    def __post_init__(self) -> None:
+        for name, choices in (("method", Method), ("arithmetic", Arithmetic), ("search", Search), ("solver", Solver)):
+            check_choice(name, getattr(self, name), choices)
+        for name in ("timeout", "workers", "budget"):
+            check_positive(name, getattr(self, name))
+        if not isinstance(self.trust_solver, bool):  # or "false" would turn it on
+            raise InputError(f"trust_solver must be true or false, not {self.trust_solver!r}")
+        if self.method == "smt" and not find_spec("z3"):
+            raise InputError("the method smt needs z3; run `pip install z3-solver`, or install certlight's extra smt")
+
+
+@dataclass(eq=False)
+class ExactSettings(SearchSettings, Settings):
+    """The question of the methods exact, smt, lp, crown and ibp
+
+    Attributes:
+        eps: The ball's radius, such as 0.1 or 2/255. With several, the verdict speaks of the largest. For the objective
+            radius it is where the search ends.
+        norm: Of the ball. exact and lp take inf and 1, and smt takes inf. Lipschitz and each noise have their own.
+        brightness: In place of eps, the range of b in clip(c·x + b), such as -0.2 0.2.
+        contrast: The range of c, such as 0.8 1.2.
+        tolerance: For regression, in place of a class: every output stays within this of its value at the sample.
+        objective: Stop at the margin's sign, find the least margin, or find the least distortion that breaks a sample.
+        target: For the objective margin, the one class that it is against. The verdict covers all classes.
+    """
+
+    eps: Radii = field(default=None, metadata={"words": "radii"})
+    _: KW_ONLY
+    norm: str | int = field(default="inf", metadata={"choices": get_args(Norm)})
+    brightness: Span = field(default=None, metadata=RARE | {"words": "span"})
+    contrast: Span = field(default=None, metadata=RARE | {"words": "span"})
+    tolerance: float | None = field(default=None, metadata=RARE)
+    objective: Objective = "decide"
+    target: int | None = field(default=None, metadata={"words": "index"})
+
+    names = get_args(Method)
+    implementation = "certlight.certify.search.verifier.Verifier"
+    needs, implied_by, inherits = _SIZES, (*_SIZES, "objective"), (*_SIZES, "norm", "tolerance")
+    default_norm, staged = "inf", True
+
+    def __post_init__(self) -> None:
+        Settings.__post_init__(self)
+        SearchSettings.__post_init__(self)
+        self.norm = str(self.norm)
+        check_choice("norm", self.norm, Norm)
+        check_choice("objective", self.objective, Objective)
+        check_positive("tolerance", self.tolerance)
+        if self.method in (unable := _UNABLE.get(self.norm, ())):
+            others = " or ".join(name for name in get_args(Method) if name not in unable)
+            also = ", lipschitz or smoothing" * (self.norm == "2")
+            raise InputError(f"the method {self.method} cannot express norm {self.norm}; use {others}{also}")
+        if self.method == "smt" and self.objective != "decide":
+            raise InputError("the method smt takes only the objective decide")
+        if self.target is not None and (self.objective != "margin" or self.target < 0 or self.tolerance):
+            raise InputError("target must be a class number, and goes with the objective margin")
+        self.relights = self.brightness is not None or self.contrast is not None
+        if self.relights:
+            self._check_lighting()
+
+    def _check_lighting(self) -> None:
+        ball = self.eps, self.eps_scale, self.target
+        if any(part is not None for part in ball) or self.norm != "inf" or self.objective == "radius":
+            raise InputError("brightness and contrast go without eps, eps_scale, norm, target and the objective radius")
+        if self.limits != PIXELS:
+            raise InputError("brightness and contrast are for images in the range 0 1")
+        self.brightness, self.contrast = around("brightness", self.brightness, 0), around("contrast", self.contrast, 1)
+
+    @classmethod
+    def overridden(cls, tracked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        stale = ["trust_solver"]  # only the command line can ask for that
+        if given.keys() & {"brightness", "contrast"} or given.get("norm") not in (None, tracked.get("norm", "inf")):
+            stale += [*_SIZES, "norm"]
+        elif "eps" in given or given.get("objective") == "radius":  # the run's ε was not meant as a ceiling
+            stale += _SIZES
+        return {key: value for key, value in tracked.items() if key not in stale} | given
+
+    @classmethod
+    def lacks(cls, options: dict[str, Any]) -> str | None:
+        return None if cls.is_curve(options) else super().lacks(options)
+
+    @classmethod
+    def is_curve(cls, settings: dict[str, Any]) -> bool:
+        return settings.get("objective") == "radius"

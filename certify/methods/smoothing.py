@@ -1,0 +1,74 @@
+"""CERTIFY and PREDICT, for the smoothed classifier."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from certlight.certify.settings import UNRECORDED, Radii, Settings
+
+
+@dataclass(eq=False)
+class VoteSettings(Settings):
+    """The methods smoothing and predict, for the smoothed classifier
+
+    Attributes:
+        sigma: The noise's standard deviation on each input.
+        noise: gaussian or discrete for ℓ2; laplace or uniform for ℓ1.
+        n: The draws that are counted; predict takes 1000 by default.
+        alpha: The probability that a sample's answer is wrong.
+        shared_noise: All samples get the same draws. That is faster, but their failures are no longer independent.
+        batch_size: Noisy inputs in a forward pass; by default chosen for the network and the device.
+        precision: 32, bf16 or 16, for the network. The noise is always float32.
+        compile: Run the network through torch.compile.
+        seed: For the noise.
+    """
+
+    sigma: float
+    _: KW_ONLY
+    noise: str = field(default="gaussian", metadata={"choices": ("gaussian", "discrete", "laplace", "uniform")})
+    n: int = 100_000
+    alpha: float = 0.001
+    shared_noise: bool = True
+    batch_size: int | None = field(default=None, metadata=UNRECORDED)
+    precision: str = field(default="32", metadata={"choices": ("32", "bf16", "16")})
+    compile: bool = field(default=False, metadata=UNRECORDED)
+    seed: int = field(default=0, metadata={"words": "index"})
+
+    needs, smoothed = ("sigma",), True
+
+
+@dataclass(kw_only=True, eq=False)
+class SmoothingSettings(VoteSettings):
+    """The method smoothing
+
+    Attributes:
+        n0: The draws that choose the class. They are never counted.
+        radius: Test only these radii, and stop drawing once each is decided, or after n draws.
+        two_sided: Bound the runner-up too, with alpha/2 for each bound. Choose this before seeing any result.
+    """
+
+    n0: int = 100
+    radius: Radii = field(default=None, metadata={"words": "radii"})
+    two_sided: bool = False
+
+    names = ("smoothing",)
+    implementation = "certlight.certify.smoothing.certifiers.Smoothing"
+    implied_by, inherits = ("sigma",), ("sigma", "noise")
+
+    @classmethod
+    def overridden(cls, tracked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        return tracked | ({"radius": None} if given.get("two_sided") else {}) | given
+
+    @classmethod
+    def is_curve(cls, settings: dict[str, Any]) -> bool:
+        return not settings.get("radius")
+
+
+@dataclass(kw_only=True, eq=False)
+class PredictSettings(VoteSettings):
+    """The method predict"""
+
+    n: int = 1000
+
+    names = ("predict",)
+    implementation = "certlight.certify.smoothing.certifiers.Predict"
+    inherits, proves = ("sigma", "noise", "n", "alpha"), False

@@ -1,0 +1,42 @@
+"""Writes a module as an ONNX file of the plain kind that verifiers read: one sample a call, and fixed weights."""
+
+import io
+import warnings
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.graph.modules import first_run
+from certlight.certify.onnx_model import OnnxModel, OpaqueOnnxModel, start_session
+
+OPSET = 13  # old enough for other verifiers' readers
+
+
+def to_onnx(model: nn.Module, x: Tensor) -> bytes:
+    """`model` in float32 and eval mode, checked by ONNX Runtime on `x` and on noise. It is converted in place."""
+    if isinstance(model, OnnxModel | OpaqueOnnxModel):
+        return model.file.proto.SerializeToString()
+    model = model.float().eval()
+    probes = torch.cat([x[:4], torch.rand((4, *x.shape[1:]), generator=torch.Generator().manual_seed(0))])
+    with torch.no_grad():
+        expected = first_run(model, probes)
+    for module in list(model.modules()):
+        for name in list(getattr(module, "parametrizations", ())):
+            parametrize.remove_parametrizations(module, name)  # ONNX has no operators for most of them
+    file = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # The older exporter needs no further package, and takes a tenth of the time.
+            options = {"input_names": ["input"], "output_names": ["logits"], "opset_version": OPSET}
+            torch.onnx.export(model, (probes[:1].clone(),), file, dynamo=False, **options)  # type: ignore[arg-type]
+        onnx.checker.check_model(file.getvalue())
+        session = start_session(file.getvalue())
+        found = torch.stack([torch.tensor(session.run(None, {"input": p[None].numpy()})[0]).flatten() for p in probes])
+    except Exception as error:  # the three libraries share no narrower class
+        raise InputError(f"the network cannot be written as ONNX: {first_line(error)}") from error
+    if found.shape != expected.shape or not (found - expected).abs().max() <= 1e-4 * expected.abs().max().clamp(min=1):
+        raise InputError("as ONNX the network gives other outputs; remove any noise, and any branch on its input")
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""What may change about an input. Each kind of region is one file."""

@@ -1,0 +1,223 @@
+"""The result folder: one flushed line a sample, and a summary that says what the lines speak of. Imports no torch.
+
+Whenever the writer dies, the folder is valid: the summary is replaced in one step, a counterexample is stored
+before its line, and a torn last line is dropped.
+"""
+
+import csv
+import io
+import json
+import os
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.methods import kind_of
+from certlight.certify.results.cohen_log import write_log
+from certlight.certify.results.metrics import left_open, totals
+from certlight.certify.results.records import FORMAT, NEW_SETTINGS, Record
+from certlight.certify.results.summary import as_text, describe, grounds
+
+SUMMARY = "summary.json"
+_ELSEWHERE = "give another --out, or remove the folder"
+
+
+@cache
+def version_of(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def read_records(path: Path) -> list[Record]:
+    """The records of a `.jsonl` file, ordered by index, without a last line that was cut off."""
+    records = {}
+    lines = path.read_bytes().split(b"\n")
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            newer = row.get("format", FORMAT) > FORMAT
+            record = None if newer else Record.from_row(row)
+        except (ValueError, TypeError, AttributeError) as error:
+            if number == len(lines):
+                break
+            raise InputError(f"{path}, line {number}, is not a record ({first_line(error)}); delete it") from None
+        if record is None:
+            raise InputError(f"{path} has format {row['format']}, but this version reads {FORMAT}; upgrade certlight")
+        records[record.index] = record
+    return [records[index] for index in sorted(records)]
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / SUMMARY
+    try:
+        summary = json.loads(path.read_bytes())
+        if summary["format"] <= FORMAT and {"model", "data", "methods"} <= summary.keys():
+            return summary
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{path} is damaged, or is not a summary of ours; use another folder") from None
+    raise InputError(f"{path} is not in a format up to {FORMAT}, which this version reads; upgrade certlight")
+
+
+def counterexample_path(folder: Path, method: str, index: int) -> Path:
+    return folder / "counterexamples" / f"{method}_{index}.npz"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """After a crash, `path` holds either the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _lines(records: Iterable[Record]) -> bytes:
+    return "".join(json.dumps(record.to_row()) + "\n" for record in records).encode()
+
+
+class Change(NamedTuple):
+    """The numbers read back as the same float32."""
+
+    sample: int
+    column: str
+    value: str
+    counterexample: str
+
+
+class ResultFolder:
+    """Holds a folder's lock and writes to it. Entering refuses, untouched, a folder that speaks of anything else.
+
+    Args:
+        model: Describes the model; its `sha256` must be the folder's.
+        data: Describes the chosen samples; its `sha256` must be the folder's, and `samples` is their number.
+        settings: Each method's. They must be the folder's, except that a `timeout` may grow.
+    """
+
+    def __init__(
+        self, path: Path, model: dict[str, Any], data: dict[str, Any], settings: dict[str, dict[str, Any]]
+    ) -> None:
+        self.path, self._settings = path, json.loads(json.dumps(settings))
+        self.summary: dict[str, Any] = {"format": FORMAT, "model": model, "data": data, "methods": {}}
+        self.records: dict[str, dict[int, Record]] = {}
+        self._lock = FileLock(path / ".lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; give --out a folder")
+        self._load()  # before the lock, whose file would be a change to a folder that we refuse
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
+        try:
+            self._load()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _rows(self, method: str) -> Path:
+        return self.path / f"{method}.jsonl"
+
+    def _load(self) -> None:
+        found = read_summary(self.path) if (self.path / SUMMARY).exists() else self.summary
+        for key, what in (("model", "other weights"), ("data", "other data or other samples of it")):
+            if found[key]["sha256"] != self.summary[key]["sha256"]:
+                raise InputError(f"{self.path} holds results for {what} ({found[key]['name']}); {_ELSEWHERE}")
+        if found["model"].get("options_sha256") not in (None, self.summary["model"].get("options_sha256")):
+            raise InputError(f"{self.path} holds results for these weights in a network of other options; {_ELSEWHERE}")
+        self.summary["methods"] = found["methods"]
+        for method, settings in self._settings.items():
+            if method in found["methods"]:
+                self._compare(method, found["methods"][method]["settings"], settings)
+            elif self._rows(method).exists():
+                raise InputError(f"{self._rows(method)} is not listed in a {SUMMARY} beside it; {_ELSEWHERE}")
+            records = read_records(self._rows(method)) if self._rows(method).exists() else []
+            self.records[method] = {record.index: record for record in records}
+
+    def _compare(self, method: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+        for key in sorted(old.keys() | new.keys() - NEW_SETTINGS.keys()):  # format 1 says nothing of the new ones
+            if old.get(key) != new.get(key) and not (key == "timeout" and new[key] > old[key]):
+                raise InputError(
+                    f"{self.path} holds {method} results with {key} = {old.get(key)}, not {new.get(key)}; {_ELSEWHERE}"
+                )
+
+    def begin(self, method: str, facts: dict[str, Any]) -> None:
+        """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
+        settings, old = self._settings[method], self.summary["methods"].get(method)
+        if old:
+            if old["settings"].get("timeout") != settings.get("timeout"):  # what was left open gets another try
+                settled = (r for r in self.records[method].values() if not left_open(r, settings))
+                self.records[method] = {record.index: record for record in settled}
+            self._rewrite(method)  # before the summary, which would claim the longer time-out for the old lines
+        entry = {"settings": settings, **facts}
+        self.summary["methods"][method] = entry
+        self._summarise(method)
+
+    def add(self, method: str, record: Record, image: np.ndarray | None) -> None:
+        """Keep a record. One with a counterexample comes with the `image` that was perturbed."""
+        if record.counterexample is not None and image is not None:
+            path = counterexample_path(self.path, method, record.index)
+            path.parent.mkdir(exist_ok=True)
+            np.savez(path, image=image, counterexample=record.counterexample)
+            record = replace(record, counterexample=None)
+        with self._rows(method).open("ab") as file:
+            file.write(_lines([record]))
+        self.records[method][record.index] = record
+
+    def finish(self, method: str) -> None:
+        """Sort the lines, and put the totals in the summary."""
+        records = self._rewrite(method)
+        # That format has no way to say that only some radii were tested.
+        if kind_of(method).smoothed and kind_of(method).is_curve(self._settings[method]):
+            write_log(self.path / f"{method}.tsv", records)
+        if changes := self.changes(method):
+            text = io.StringIO()
+            rows = (change._replace(column=as_text(change.column)) for change in changes)
+            csv.writer(text, lineterminator="\n").writerows([Change._fields, *rows])
+            _replace(self.path / "counterexamples" / f"{method}.csv", text.getvalue().encode("utf-8-sig"))
+        self._summarise(method)
+
+    def changes(self, method: str) -> list[Change]:
+        """For a table, what each counterexample changes."""
+        changes, columns = [], self.summary["data"].get("columns")
+        for index in sorted(self.records[method]) if columns else ():
+            if (path := counterexample_path(self.path, method, index)).exists():
+                with np.load(path) as file:
+                    pairs = zip(columns, file["image"].ravel(), file["counterexample"].ravel(), strict=True)
+                    changes += [Change(index, name, str(old), str(new)) for name, old, new in pairs if old != new]
+        return changes
+
+    def _rewrite(self, method: str) -> list[Record]:
+        records = [record for _, record in sorted(self.records[method].items())]
+        _replace(self._rows(method), _lines(records))
+        return records
+
+    def _summarise(self, method: str) -> None:
+        entry, records = self.summary["methods"][method], list(self.records[method].values())
+        entry["statement"] = "; ".join([describe(method, entry), *grounds(entry, records)])
+        entry["complete"] = len(records) == self.summary["data"]["samples"]
+        entry["totals"] = totals(method, entry, records) if entry["complete"] else None
+        packages = ("certlight", "torch", "numpy", "scipy", "mip")
+        self.summary["versions"] = {"python": platform.python_version()} | {name: version_of(name) for name in packages}
+        _replace(self.path / SUMMARY, (json.dumps(self.summary, indent=2) + "\n").encode())

@@ -1,0 +1,76 @@
+"""The sentences that say what a method's results speak of."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context, Decimal
+from typing import Any
+
+from certlight.certify.methods import kind_of
+from certlight.certify.results.metrics import LIGHTING, listed, threat_of
+from certlight.certify.results.records import Record
+
+CAVEATS = {
+    "trusted": "on a solver's unconfirmed word",
+    "estimated": "of format 1, which estimated rounding and believed solvers",
+}
+
+
+def round_down(radius: float, digits: int = 4) -> str:
+    """A radius in few digits, never larger than it is."""
+    return f"{Decimal(repr(float(radius))).normalize(Context(digits, ROUND_FLOOR)):f}"
+
+
+def as_text(cell: str) -> str:
+    """For a CSV file: a spreadsheet would take this text for a formula, were it not for the quote."""
+    return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+
+def grounds(entry: dict[str, Any], records: Sequence[Record]) -> list[str]:
+    """In which arithmetic a deterministic method's certificates are proved, and how many of them are not."""
+    arithmetic, caveats = entry.get("settings", {}).get("arithmetic"), Counter(record.caveat for record in records)
+    all_old = records and all(record.arithmetic == "estimated" for record in records)
+    parts = [f"in {arithmetic} arithmetic"] if arithmetic and not all_old else []
+    for caveat, words in CAVEATS.items():
+        if number := caveats[caveat]:
+            parts.append(f"not proved: {number} certificate{'s' * (number > 1)} {words}")
+    return parts
+
+
+def describe(method: str, entry: dict[str, Any]) -> str:
+    """Which classifier and which threat a method's results speak of."""
+    settings, norm = entry.get("settings", {}), threat_of(method, entry)
+    if not kind_of(method).smoothed:
+        parts = ["the network itself", "x′ = clip(c·x + b)" if norm == LIGHTING else norm]
+        for name, symbol in (("brightness", "b"), ("contrast", "c")):
+            if settings.get(name):
+                parts.append("{} {} from {:g} to {:g}".format(name, symbol, *settings[name]))
+        if eps := listed(settings.get("eps")):
+            relation = "≤" if settings.get("objective") == "radius" else "="
+            parts.append(f"ε {relation} {', '.join(map(round_down, eps))}")
+        if settings.get("tolerance"):
+            parts.append(f"every output within {settings['tolerance']:g} of its value")
+        if "lipschitz_bound" in entry:
+            parts.append(f"Lipschitz bound of about {entry['lipschitz_bound']:.4g}")
+        if settings.get("target") is not None:
+            parts.append(f"margins against class {settings['target']}")
+        return ", ".join(parts + _inputs(settings))
+    if not settings:
+        return f"the smoothed classifier, {norm} assumed; the log does not record σ, n or α"
+    parts = ["the smoothed classifier", *([norm] if kind_of(method).proves else [])]
+    parts.append("{noise} noise, σ = {sigma:g}, n = {n}, α = {alpha:g}".format(**settings))
+    if settings.get("two_sided"):
+        parts.append("two-sided")
+    if settings.get("radius"):
+        parts.append("sequential test at the listed radii only")
+    if entry.get("max_radius"):
+        parts.append(f"largest radius that n allows {round_down(entry['max_radius'])}")
+    return ", ".join(parts + _inputs(settings))
+
+
+def _inputs(settings: dict[str, Any]) -> list[str]:
+    """Where they differ from plain images."""
+    parts = ["distances times a factor for each input"] if "eps_scale" in settings else []
+    if limits := settings.get("range"):
+        parts.append("inputs of any size" if limits == "none" else "inputs from {:g} to {:g}".format(*limits))
+    return parts + ["before normalisation"] * bool(settings.keys() & {"mean", "std"})

@@ -1,0 +1,68 @@
+"""Users' samples, and numbers that go with each of their inputs."""
+
+from math import inf, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certlight.certify.errors import InputError
+from certlight.certify.settings import PIXELS
+
+
+def pixels(x: Tensor, device: torch.device) -> Tensor:
+    """Samples as float32 on `device`. uint8 stands for pixels in [0, 1]."""
+    x = x.detach().to(device)
+    return x / 255 if x.dtype == torch.uint8 else x.float()
+
+
+def check_range(x: Tensor, limits: tuple[float, float] | None) -> None:
+    """Refuse samples outside `limits`: they are probably in other units than ε, σ and the radii."""
+    if x.dtype == torch.uint8:
+        if limits != PIXELS:
+            raise InputError(
+                "uint8 stands for pixels in [0, 1], which is not the given range; pass the values as floats"
+            )
+        return
+    low, high = float(x.float().min()), float(x.float().max())
+    if not -inf < low <= high < inf:
+        raise InputError("the samples hold a NaN, or a number that float32 cannot; mend or drop those samples")
+    if limits and not limits[0] <= low <= high <= limits[1]:
+        remedy = "Give another range, or none (range=None) for a table"
+        if limits == PIXELS and x.dim() > 2:
+            remedy = "Scale the images or give uint8; if they are normalised, give mean and std, or else another range"
+        raise InputError(
+            f"the inputs span [{low:g}, {high:g}], but must lie in [{limits[0]:g}, {limits[1]:g}]. {remedy}"
+        )
+
+
+def check_not_binary(x: Tensor) -> None:
+    if x.dtype == torch.uint8 and x.numel() and x.max() == 1:
+        raise InputError(
+            "the uint8 images hold only 0 and 1, so is 1 white, or one level of 255? "
+            "Give floats: the same values if it is white, and else divided by 255"
+        )
+
+
+def per_input(name: str, values: Any, x: Tensor) -> Tensor:
+    """`values` for each input or each channel, as float64 that broadcasts to one sample of `x`."""
+    values, shape = torch.as_tensor(values, dtype=torch.float64, device=x.device), tuple(x.shape[1:])
+    if values.dim() == 1 and len(values) in (1, shape[0]):
+        return values.view(-1, *[1] * (len(shape) - 1))
+    if values.shape in ((prod(shape),), (1, *shape)):
+        return values.view(shape)
+    sides = zip(values.shape[::-1], shape[::-1], strict=False)
+    if values.dim() != 1 and values.dim() <= len(shape) and all(n in (1, size) for n, size in sides):
+        return values
+    raise InputError(
+        f"{name} has shape {tuple(values.shape)}, but a sample has {shape}; give one for each input or each channel"
+    )
+
+
+def unnormalised(x: Tensor, mean: Any, std: Any, limits: tuple[float, float] | None) -> Tensor:
+    """The samples from which a loader made `x`. Rounding is undone at the range's ends, and for 8-bit images."""
+    x = x.double() * per_input("std", 1 if std is None else std, x) + per_input("mean", mean or 0, x)
+    if limits == PIXELS and ((x * 255).round() / 255 - x).abs().max() < 1e-5:
+        return (x * 255).round().float() / 255
+    inside = x.clamp(*limits) if limits else x
+    return (inside if torch.allclose(inside, x, rtol=1e-5, atol=1e-5) else x).float()

@@ -1,0 +1,174 @@
+"""Branch and bound: depth-first searches for several samples, which fill each batch together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from certlight.certify.search.domains import Domains
+from certlight.certify.search.findings import Ending
+from certlight.certify.search.input_splits import InputSplitter, has_few_inputs
+from certlight.certify.search.jobs import Part
+from certlight.certify.search.milp import MilpJob
+from certlight.certify.search.problem import Problem
+from certlight.certify.search.relu_splits import ReluSplitter
+from certlight.certify.search.stages import Context, Stage, Work
+
+MEMORY = 2**30  # bytes, for all stacks together
+MOST_PARTS = 32  # more fully split subproblems than this are one MILP, not many
+_AT_ONCE = 16
+
+
+@dataclass(eq=False)
+class Tree:
+    """One sample's search. Every part of its allowed set is either closed, with a bound in `floor`, or listed."""
+
+    sample: int
+    key: int
+    floor: Tensor
+    limit: float
+    stack: list[Domains]
+    stuck: list[Domains] = field(default_factory=list)
+    seconds: float = 0.0
+    failure: str | None = None
+
+    @property
+    def slow(self) -> bool:
+        return self.seconds > min(0.5, self.limit / 20)
+
+    def pop(self, count: int) -> list[Domains]:
+        parts = []
+        while self.stack and count > 0:
+            top = self.stack.pop()
+            if top.size > count:
+                self.stack.append(top.take(slice(-count)))
+                top = top.take(slice(-count, None))
+            parts.append(top)
+            count -= top.size
+        return parts
+
+
+class Handover(NamedTuple):
+    """A sample on which branching has ended, and its fully split `parts` if nothing else is open."""
+
+    key: int
+    problem: Problem
+    parts: list[Part] | None
+    failure: str | None
+
+
+def can_branch(problem: Problem) -> bool:
+    return problem.clauses.rows.shape[2] == 1 or has_few_inputs(problem)
+
+
+@dataclass
+class Branch(Stage):
+    """Runs here, and leaves to the MILP what it cannot finish. For the samples that are `rivalled`, the two race."""
+
+    rivalled: Callable[[Problem, Context], Tensor]
+
+    def run(self, problem: Problem, context: Context) -> Work:
+        jobs, waiting = context.jobs, set(problem.question.keys[self.rivalled(problem, context)].tolist())
+        branching = Branching(problem, context.settings.attack, context.deadline)
+        while branching.busy:
+            # A GPU leaves the cores idle. On a CPU, the MILP joins in only where branching is not quick.
+            for tree in branching.trees:
+                if tree.key in waiting and (tree.slow or problem.device.type == "cuda"):
+                    waiting.remove(tree.key)
+                    jobs.rivals[tree.key] = jobs.start(MilpJob, branching.problem_of(tree))
+            with jobs.sharing_cores():
+                handovers = branching.step()
+            for handover in handovers:
+                yield from _end_or_solve(handover, context)
+            for ending in jobs.winners():
+                branching.drop(int(ending.problem.question.keys))
+                yield ending
+            yield from jobs.collect(keep=len(jobs.final))
+        return problem.take(slice(0))
+
+
+def _end_or_solve(handover: Handover, context: Context) -> Iterator[Ending]:
+    key, problem, parts, failure = handover
+    if rival := context.jobs.rivals.pop(key, None):
+        rival.cancel()
+    if problem.open.any() and not problem.blurred and failure != "timeout":
+        context.jobs.final.append(context.jobs.start(MilpJob, problem, parts))
+    else:
+        yield Ending(problem, "branching", failure)
+
+
+class Branching:
+    """Call `step` while `busy`. A sample is handed over when settled, out of time or memory, or fully split."""
+
+    def __init__(self, problem: Problem, attack: bool, deadline: float) -> None:
+        self.problem, self._deadline, self._keys = problem, deadline, problem.question.keys.tolist()
+        self._splitter = (InputSplitter if has_few_inputs(problem) else ReluSplitter)(problem, attack)
+        self._waiting = problem.by_promise().tolist()
+        self.trees: list[Tree] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.trees or self._waiting)
+
+    def drop(self, key: int) -> None:
+        """Forget a sample that was settled elsewhere."""
+        self.trees = [tree for tree in self.trees if tree.key != key]
+
+    def step(self) -> list[Handover]:
+        problem = self.problem
+        while self._waiting and len(self.trees) < max(_AT_ONCE, self._splitter.size // 64):
+            sample = self._waiting.pop(0)
+            floor = torch.where(problem.open[sample], inf, problem.proved.lower[sample])
+            limit = float(problem.time_left[sample])
+            self.trees.append(Tree(sample, self._keys[sample], floor, limit, [self._splitter.roots(sample)]))
+        if monotonic() < self._deadline:
+            self._expand()
+        sizes = [sum(domains.bytes for domains in tree.stack) for tree in self.trees]
+        if sum(sizes) > MEMORY:
+            self.trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
+        ended, unsettled = [], (problem.open.any(1) & ~problem.blurred).tolist()
+        for tree in self.trees:
+            if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
+                tree.failure = "timeout"
+            crowded = sum(domains.size for domains in tree.stuck) > MOST_PARTS
+            if not tree.stack or tree.failure or crowded or not unsettled[tree.sample]:
+                ended.append(tree)
+        self.trees = [tree for tree in self.trees if tree not in ended]
+        return [self._hand_over(tree) for tree in ended]
+
+    def _expand(self) -> None:
+        parts: list[Domains] = []
+        started, room, served = monotonic(), self._splitter.size, []
+        for tree in sorted(self.trees, key=lambda tree: tree.slow):  # each gets a first look before any gets more
+            if tree.seconds < tree.limit and (popped := tree.pop(room)):
+                served.append((tree, count := sum(domains.size for domains in popped)))
+                parts, room = parts + popped, room - count
+        if not parts:
+            return
+        batch = Domains.join(parts)
+        closed, children, stuck = self._splitter.expand(batch)
+        for (tree, _), bounds in zip(served, closed.split([count for _, count in served]), strict=True):
+            tree.floor = torch.minimum(tree.floor, bounds.amin(0))
+            for domains, kept in ((children, tree.stack), (stuck, tree.stuck)):
+                own = domains if len(served) == 1 else domains.take(domains.sample == tree.sample)
+                kept += [own] if own.size else []
+        for tree, count in served:
+            tree.seconds += (monotonic() - started) * count / batch.size
+
+    def problem_of(self, tree: Tree) -> Problem:
+        problem = self.problem.one(tree.sample)
+        problem.seconds += tree.seconds
+        return problem
+
+    def _hand_over(self, tree: Tree) -> Handover:
+        problem = self.problem_of(tree)
+        pending = torch.stack([torch.full_like(tree.floor, inf), *(d.lower.amin(0) for d in tree.stack + tree.stuck)])
+        problem.proved.lower = torch.maximum(problem.proved.lower, torch.minimum(tree.floor, pending.amin(0)))
+        parts = self._splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
+        return Handover(tree.key, problem, parts, tree.failure)

@@ -1,0 +1,76 @@
+"""The subproblems of branching, and what the two ways to split them share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from certlight.certify.search.attack import descend
+from certlight.certify.search.jobs import Part
+from certlight.certify.search.problem import Problem
+
+
+class Domains(NamedTuple):
+    """A batch of subproblems, each of them a part of one sample's allowed set."""
+
+    sample: Tensor
+    lower: Tensor  # (domains, targets); ∞ for a target that is closed here, or left to other domains
+    depth: Tensor
+    state: tuple[Tensor, ...]  # the splitter's own
+
+    def take(self, rows: Tensor | slice) -> Domains:
+        return Domains(self.sample[rows], self.lower[rows], self.depth[rows], tuple(t[rows] for t in self.state))
+
+    @property
+    def size(self) -> int:
+        return len(self.sample)
+
+    @property
+    def bytes(self) -> int:
+        return sum(t.nbytes for t in (self.lower, *self.state))
+
+    @staticmethod
+    def join(parts: list[Domains]) -> Domains:
+        if len(parts) == 1:
+            return parts[0]
+        sample, lower, depth, state = zip(*parts, strict=True)
+        columns = zip(*state, strict=True)
+        return Domains(torch.cat(sample), torch.cat(lower), torch.cat(depth), tuple(map(torch.cat, columns)))
+
+
+class Expansion(NamedTuple):
+    """What became of a batch. Together, the three cover it."""
+
+    closed: Tensor  # (domains, targets): the proved bound where a target was closed, in all or part of it, or else ∞
+    children: Domains
+    stuck: Domains  # open, with nothing left to split
+
+
+class Splitter(ABC):
+    """Bounds and splits a problem's domains, `size` at a time."""
+
+    size: int
+
+    def __init__(self, problem: Problem, attack: bool) -> None:
+        self.problem = problem
+        self._descents = cycle((0, 0, 0, 10 if attack else 0))  # every fourth round can afford some steps
+
+    @abstractmethod
+    def roots(self, sample: int) -> Domains: ...
+
+    @abstractmethod
+    def expand(self, domains: Domains) -> Expansion: ...
+
+    def parts(self, stuck: Domains, floor: Tensor) -> list[Part] | None:
+        """The same domains as a solver takes them, if it does. Outside them, each target's margin passes `floor`."""
+        return None
+
+    def _try(self, samples: Tensor, targets: Tensor, points: Tensor) -> None:
+        """Offer points at which a relaxation is least."""
+        if steps := next(self._descents):
+            points = descend(self.problem, samples, targets, points, steps, first=0.1)
+        self.problem.offer(samples, points)

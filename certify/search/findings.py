@@ -1,0 +1,114 @@
+"""What the cascade reports about each sample of a question."""
+
+from dataclasses import dataclass, replace
+from math import isfinite
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from certlight.certify.results.records import ONLY_REAL, Record
+from certlight.certify.search.problem import Problem
+from certlight.certify.settings import Arithmetic
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer for one sample. The user's model itself gave the `outputs` for the `counterexample`."""
+
+    key: int
+    verdict: Literal["certified", "falsified", "unknown"]
+    lower: float | None
+    upper: float | None
+    decided_by: str | None
+    reason: str | None
+    unstable: int
+    seconds: float
+    counterexample: Tensor | None
+    outputs: Tensor | None
+    arithmetic: Arithmetic
+    trusted: bool
+
+    def record(self, index: int, label: int | None, prediction: int | None) -> Record:
+        return Record(
+            index=index,
+            label=label,
+            prediction=prediction,
+            verdict=self.verdict,
+            margin_lower=self.lower,
+            margin_upper=self.upper,
+            decided_by=self.decided_by,
+            reason=self.reason,
+            arithmetic=self.arithmetic,
+            trusted=self.trusted,
+            unstable_relus=self.unstable,
+            seconds=self.seconds,
+            counterexample=None if self.counterexample is None else self.counterexample.float().numpy(),
+            counterexample_class=None if self.outputs is None or label is None else int(self.outputs.argmax()),
+        )
+
+
+class Ending(NamedTuple):
+    """The work on `which` of a problem's samples, by default all, has ended at `stage`."""
+
+    problem: Problem
+    stage: str
+    failure: str | None
+    which: Tensor | None = None
+
+    def doubtful(self) -> list[bool]:
+        """The samples that might have been settled, were it not for float32's rounding."""
+        problem = self.problem
+        if problem.rounding.arithmetic == "real" or self.failure == "timeout":
+            return [False] * len(problem)
+        unsettled = ~problem.certified & ~problem.seen.falsified
+        return (unsettled & (problem.blurred | problem.proved.overflows | _nearly_proved(problem))).tolist()
+
+    def findings(self) -> dict[int, Finding]:
+        """By the samples' rows in the problem."""
+        problem, proved, seen, findings = self.problem, self.problem.proved, self.problem.seen, {}
+        lower, upper = torch.where(proved.overflows, torch.nan, proved.lower.amin(1)), seen.upper.amin(1)
+        verdicts = problem.certified, seen.falsified, proved.overflows, _nearly_proved(problem), proved.trusted
+        columns = (problem.question.keys, *verdicts, lower, upper, proved.unstable, problem.seconds)
+        rows = list(zip(*(column.tolist() for column in columns), strict=True))
+        inputs = problem.region.inputs(seen.point)
+        for i in range(len(problem)) if self.which is None else self.which.nonzero().flatten().tolist():
+            key, certified, falsified, overflows, nearly, trusted, low, high, unstable, seconds = rows[i]
+            findings[i] = Finding(
+                key=key,
+                verdict="falsified" if falsified else "certified" if certified else "unknown",
+                lower=low if isfinite(low) else None,
+                upper=high if isfinite(high) else None,
+                decided_by=self.stage if certified or falsified else None,
+                reason=None if certified or falsified else self.failure or _reason(overflows, nearly),
+                unstable=unstable,
+                seconds=seconds,
+                counterexample=inputs[i].to("cpu", copy=True) if falsified else None,
+                outputs=seen.outputs[i].to("cpu", copy=True) if falsified else None,
+                arithmetic=problem.rounding.arithmetic,
+                trusted=trusted,
+            )
+        return findings
+
+
+def _nearly_proved(problem: Problem) -> Tensor:
+    """Whether a bound misses by about what rounding took from it, which is more for intervals than was measured."""
+    return problem.proved.lower.amin(1) >= -4 * problem.proved.charge
+
+
+def _reason(overflows: bool, nearly_proved: bool) -> str:
+    if overflows:
+        return "the bounds are so loose or large that rounding could overflow"
+    return "rounding could exceed the margin" if nearly_proved else "the bounds are too loose"
+
+
+def after_second_look(first: Finding, real: Finding) -> Finding:
+    """What holds in float32, given the `first` finding there and another in real arithmetic."""
+    known = replace(first, seconds=first.seconds + real.seconds, upper=real.upper)
+    if real.verdict == "falsified":  # the model itself gave the counterexample
+        return replace(
+            real, lower=known.lower, seconds=known.seconds, arithmetic=known.arithmetic, trusted=known.trusted
+        )
+    if real.verdict == "certified":
+        return replace(known, reason=ONLY_REAL, trusted=first.trusted or real.trusted)
+    return replace(known, reason=real.reason)

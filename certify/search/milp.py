@@ -1,0 +1,84 @@
+"""One sample's open parts, each as a MILP or an LP."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from certlight.certify.errors import NoProgramError
+from certlight.certify.graph.programs import Expressions
+from certlight.certify.search.jobs import Job, Jobs, Part
+from certlight.certify.search.problem import GAP, Problem
+from certlight.certify.solvers.program import Program, Rows, Solution
+
+if TYPE_CHECKING:
+    from certlight.certify.solvers.encoding import Encoding
+
+MAX_BINARIES = 5_000
+_CLEARLY = 1e-6  # of the objective's terms: a margin this far under zero stays negative in float32, as a rule
+
+
+class MilpJob(Job):
+    stage, relax = "milp", False
+    inconclusive: str | None = "the least margin is so close to zero that rounding could exceed it"
+
+    def __init__(self, problem: Problem, parts: list[Part], jobs: Jobs) -> None:
+        super().__init__(problem, parts, jobs)
+        self._encoder, self._settings = jobs.encoder, jobs.settings
+        self._encoding: Encoding | None = None
+        self._least = inf  # the least value that any part has met
+
+    def _solve(self, part: Part) -> Solution:
+        problem = self.problem
+        with self._lock:
+            self._encoding = self._encoding or self._encoder(
+                problem.graph, problem.region, problem.bounds, problem.rounding
+            )
+        program = self._program(self._encoding, part)
+        solution = self._pool.solve(program, self._overdue)
+        self._least = min(self._least, solution.value)
+        if solution.value < program.enough and not self.relax:
+            self.cancel()
+        return solution if solution.point is None else replace(solution, point=self._encoding.input_at(solution.point))
+
+    def _program(self, encoding: Encoding, part: Part) -> Program:
+        problem, sides = self.problem, part.sides or {}
+        rows, constants = (terms.cpu().numpy() for terms in problem.clauses.of(0, part.target))
+        objective, relus = encoding.margin(rows, constants)
+        if len(relus.lower) > MAX_BINARIES:
+            raise NoProgramError(f"{len(relus.lower)} unstable ReLUs are too many for the solver")
+        reach = float(abs(objective).sum())
+        cutoff = float(problem.goal[0, part.target])
+        if problem.minimise:
+            cutoff = min(cutoff, max(self._least, problem.clauses.needed))
+        return Program(
+            inputs=encoding.inputs,
+            preactivations=_rows(relus.preactivations),
+            errors=relus.errors,
+            lower=relus.lower,
+            upper=relus.upper,
+            side=np.array([sides[node][i] if node in sides else 0 for node, i in relus.names], dtype=int),
+            ball=encoding.ball,
+            objective=_rows(objective),
+            cutoff=cutoff,
+            enough=-inf if problem.minimise else -_CLEARLY * reach,
+            gap=min(GAP / 2, _CLEARLY * reach / 100),
+            seconds=self._deadline - monotonic(),
+            solver=self._settings.solver,
+            relax=self.relax,
+            trust_solver=self._settings.trust_solver,
+        )
+
+
+class LpJob(MilpJob):
+    """The triangle relaxation, which is the MILP's root."""
+
+    stage, relax, inconclusive = "lp", True, None
+
+
+def _rows(matrix: Expressions) -> Rows:
+    return Rows(matrix.indptr, matrix.indices, matrix.data)

@@ -1,0 +1,190 @@
+"""A batch of questions on their way through the cascade, and all that is known about them so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from certlight.certify.bounds.crown import Crown, chunk_elements
+from certlight.certify.bounds.rounding import Rounding, rounded_bounds
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import replay
+from certlight.certify.graph.values import Batch, Interval
+from certlight.certify.lowering import lower
+from certlight.certify.regions.base import Region
+from certlight.certify.settings import Arithmetic
+from certlight.certify.specs.base import Clauses
+
+FEW_INPUTS = 16  # up to here, splitting the box beats splitting ReLUs
+GAP = 1e-6  # a least margin counts as found when its bounds are this close
+
+
+class Network(NamedTuple):
+    """A user's model, which must stay in eval mode, and its graph in float64."""
+
+    model: nn.Module
+    graph: Graph
+
+    @classmethod
+    def of(cls, model: nn.Module, example: Tensor) -> Network:
+        return cls(model, lower(model, example, torch.float64))
+
+    def batch_size(self, device: torch.device) -> int:
+        """How many samples to ask about at once."""
+        fitting = min(8 * chunk_elements(device) // self.graph.neurons, 2**22 // self.graph.outputs**2)
+        return max(1, min(1024, fitting))
+
+
+@dataclass
+class Question(Batch):
+    """For each sample: do its `clauses` hold everywhere in its `region`?"""
+
+    keys: Tensor  # the caller's names for the samples
+    region: Region
+    clauses: Clauses
+    limit: Tensor  # seconds allowed
+    start: Tensor | None = None  # the first point to try; by default the region's centre
+
+
+@dataclass
+class Proved(Batch):
+    lower: Tensor  # (samples, targets): bounds on the least margins
+    overflows: Tensor  # no bound counts while this holds
+    trusted: Tensor  # some of `lower` is a solver's word
+    charge: Tensor  # roughly what rounding takes from a bound; 0 until it is measured
+    unstable: Tensor  # the choices that the hidden bounds leave open
+
+
+@dataclass
+class Seen(Batch):
+    upper: Tensor  # (samples, targets): the least margins at any point that was tried
+    point: Tensor  # the one with the least margin, or the counterexample
+    outputs: Tensor  # the user's model's, at the counterexample
+    falsified: Tensor
+    drift: Tensor  # what float32 can take from the margin at `point`; 0 until it is measured
+
+
+@dataclass
+class Problem(Batch):
+    """Every tensor has one entry a sample, and is float64 where it bears on a verdict."""
+
+    question: Question
+    minimise: bool  # find the least margin, and not only its sign
+    model: nn.Module
+    graph: Graph  # from a point of the region to the outputs
+    bounds: list[Interval]  # one a node
+    rounding: Rounding  # the errors that all bounds allow for
+    proved: Proved
+    seen: Seen
+    seconds: Tensor  # spent
+
+    @classmethod
+    def pose(cls, network: Network, question: Question, arithmetic: Arithmetic, minimise: bool) -> Problem:
+        """With its interval bounds, and with its first point tried."""
+        region, keys, limit = question.region, question.keys, question.limit
+        head = region.head()
+        graph = head.then(network.graph) if head else network.graph
+        bounds, rounding = rounded_bounds(graph, region.box, arithmetic)
+        if not region.fills_box:
+            Crown(graph, bounds, region=region, rounding=rounding).tighten(first_only=True)
+        unknown = torch.full_like(question.clauses.constants[..., 0], inf)
+        no, zero = torch.zeros_like(keys, dtype=torch.bool), torch.zeros_like(limit)
+        proved = Proved(-unknown, rounding.overflows(), no, zero, open_choices(graph, bounds))
+        start = region.centre if question.start is None else question.start
+        seen = Seen(unknown, start.clone(), torch.zeros_like(bounds[-1].lower), no.clone(), zero.clone())
+        problem = cls(question, minimise, network.model, graph, bounds, rounding, proved, seen, zero.clone())
+        problem.offer(torch.arange(len(keys), device=keys.device), start)
+        return problem
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    def one(self, sample: int) -> Problem:
+        return self.take(self.question.keys.new_tensor([sample]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.seconds.device
+
+    @property
+    def region(self) -> Region:
+        return self.question.region
+
+    @property
+    def clauses(self) -> Clauses:
+        return self.question.clauses
+
+    @property
+    def time_left(self) -> Tensor:
+        return self.question.limit - self.seconds
+
+    @property
+    def free_inputs(self) -> int:
+        """The most coordinates that can vary in any sample."""
+        return int((self.region.upper > self.region.lower).flatten(1).sum(1).max())
+
+    @property
+    def certified(self) -> Tensor:
+        """This is the only way to a proof."""
+        return (self.proved.lower > self.clauses.needed).all(1) & ~self.seen.falsified & ~self.proved.overflows
+
+    @property
+    def blurred(self) -> Tensor:
+        """The samples with an input at which float32's rounding may undo the margin, so that no proof can come."""
+        unsettled = ~self.seen.falsified & ~self.certified & (self.rounding.arithmetic == "float32")
+        return unsettled & (self.seen.drift > 0) & (self.seen.upper.amin(1) < self.seen.drift + self.clauses.needed)
+
+    @property
+    def open(self) -> Tensor:
+        """The targets that are still worth work."""
+        proved, seen = self.proved, self.seen
+        unproved = (~(proved.lower > self.clauses.needed) | proved.overflows[:, None]) & ~seen.falsified[:, None]
+        return unproved | (proved.lower < seen.upper.amin(1, keepdim=True) - GAP) if self.minimise else unproved
+
+    @property
+    def goal(self) -> Tensor:
+        """A lower bound above this closes its target."""
+        if not self.minimise:
+            return torch.full_like(self.proved.lower, self.clauses.needed)
+        least = self.seen.upper.amin(1, keepdim=True).expand_as(self.proved.lower) - GAP / 2
+        return torch.where(self.seen.falsified[:, None], least, least.clamp(min=self.clauses.needed))
+
+    def by_promise(self) -> Tensor:
+        """The samples, likely quick ones first, so that a budget settles as many as it can."""
+        return (self.goal - self.proved.lower).clamp(min=0).sum(1).argsort()
+
+    def crown(self, deadline: float = inf) -> Crown:
+        return Crown(self.graph, self.bounds, deadline, self.region, self.rounding)
+
+    def prove(self, samples: Tensor | slice | int, targets: Tensor | slice | int, lower: Tensor) -> None:
+        known = self.proved.lower
+        known[samples, targets] = torch.maximum(known[samples, targets], lower.nan_to_num(-inf, -inf, -inf))
+
+    def offer(self, samples: Tensor, points: Tensor) -> None:
+        """Take note of candidate counterexamples. This is the only way to `falsified`."""
+        seen, region = self.seen, self.region.take(samples)
+        points = region.project(points)
+        margins = self.clauses.take(samples).margins(self.graph.take(samples)(points)).nan_to_num(inf, inf, inf)
+        least, before = margins.amin(1), seen.upper.amin(1)
+        seen.upper.scatter_reduce_(0, samples[:, None].expand_as(margins), margins, "amin")
+        best = (least == seen.upper.amin(1)[samples]) & (least < before[samples])
+        unsettled = best & ~seen.falsified[samples]
+        seen.point[samples[unsettled]] = points[unsettled]
+        for row in (best & (least <= 0)).nonzero():
+            sample, outputs = samples[row], replay(self.model, region.take(row).inputs(points[row])).double()
+            margin = float(self.clauses.take(sample).margins(outputs).min())
+            if margin < 0 or (margin == 0 and self.clauses.tie_breaks):
+                seen.point[sample], seen.outputs[sample], seen.falsified[sample] = points[row], outputs, True
+
+
+def open_choices(graph: Graph, bounds: list[Interval], dense_weight: int = 1) -> Tensor:
+    """Each sample's count of ReLUs and other pairwise choices that the bounds leave open."""
+    count = bounds[0].lower.new_zeros(len(bounds[0].lower), dtype=torch.long)
+    for op, inputs in graph.nodes:
+        if not op.affine:
+            count += op.open_choices(bounds[inputs[0]]) * (dense_weight if len(op.shape) == 1 else 1)
+    return count

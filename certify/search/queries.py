@@ -1,0 +1,94 @@
+"""Answers VNN-LIB queries."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from math import inf, prod
+from time import monotonic
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import device_of, evaluating
+from certlight.certify.methods.exact import SearchSettings
+from certlight.certify.onnx_model import OnnxModel, OpaqueOnnxModel
+from certlight.certify.regions.box import Box
+from certlight.certify.search.cascade import Cascade
+from certlight.certify.search.problem import Network, Question
+from certlight.certify.solvers.pool import Pool, fair_share
+from certlight.certify.specs.base import Clauses
+from certlight.certify.specs.vnnlib import Query, decimal
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`reason` goes with `unknown`, and with an `unsat` that rests on a trusted solver; `x` and `y` go with `sat`."""
+
+    verdict: Literal["sat", "unsat", "unknown", "timeout"]
+    reason: str | None = None
+    x: Sequence[float] = ()
+    y: Sequence[float] = ()
+
+    def __str__(self) -> str:
+        """As in VNN-COMP's result files."""
+        pairs = [
+            f"({name}_{i} {decimal(v)})"
+            for name, row in zip("XY", (self.x, self.y), strict=True)
+            for i, v in enumerate(row)
+        ]
+        return self.verdict + ("\n(" + "\n ".join(pairs) + ")" if pairs else "")
+
+
+def _questions(
+    query: Query, shape: tuple[int, ...], size: int, deadline: float, device: torch.device
+) -> Iterator[Question]:
+    for start in range(0, len(query.cases), size):
+        if monotonic() > deadline:
+            return
+        cases = query.cases[start : start + size]
+        targets = max(len(case.targets) for case in cases)
+        terms = max(len(target) for case in cases for target in case.targets)
+        # Padding: a target that nothing meets, and a term that is there already.
+        rows, constants = np.zeros((len(cases), targets, terms, query.outputs)), np.ones((len(cases), targets, terms))
+        for i, case in enumerate(cases):
+            for t, target in enumerate(case.targets):
+                for k in range(terms):
+                    coefficients, constants[i, t, k] = target[k % len(target)]
+                    for output, value in coefficients:
+                        rows[i, t, k, output] = value
+        box = Box(*(np.stack([case[side] for case in cases]).reshape(-1, *shape) for side in (0, 1))).to(device)
+        clauses = Clauses(torch.tensor(rows), torch.tensor(constants), tie_breaks=True).to(device)
+        keys = torch.arange(start, start + len(cases), device=device)
+        yield Question(keys, box, clauses, box.lower.new_full((len(cases),), min(deadline - monotonic(), 1e9)))
+
+
+def answer_query(model: OnnxModel | OpaqueOnnxModel, query: Query, *, deadline: float = inf, **options: Any) -> Answer:
+    """Decide a query by the cascade, before `deadline` on the monotonic clock. `options` are `SearchSettings`.
+
+    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified` in real arithmetic, since the query's
+    variables are `Real`. `sat` comes with an input of a box, and with the outputs that ONNX Runtime gave for it, which
+    meet the query without any tolerance.
+    """
+    settings, device = SearchSettings(arithmetic="real", **options), device_of(model)
+    proved, trusted, reasons = 0, False, []
+    if model.file.batch > 1 and query.inputs == model.file.batch * prod(model.input_shape):
+        model = model.unbatched().to(device)
+    with evaluating(model), closing(Pool(settings.workers or fair_share())) as pool:
+        network = Network.of(model, torch.zeros(1, *(size or 1 for size in model.input_shape), device=device))
+        if (sizes := (prod(model.input_shape), network.graph.outputs)) != (query.inputs, query.outputs):
+            raise InputError(
+                f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
+                f"and {sizes[1]}; check that the two files belong together"
+            )
+        questions = _questions(query, model.input_shape, network.batch_size(device), deadline, device)
+        for finding in Cascade(network, settings, lambda: pool, deadline).run(questions):
+            if finding.counterexample is not None and finding.outputs is not None:
+                return Answer("sat", None, finding.counterexample.flatten().tolist(), finding.outputs.tolist())
+            proved += finding.verdict == "certified"
+            trusted |= finding.trusted
+            reasons += [finding.reason] if finding.reason else []
+    if proved == len(query.cases):
+        return Answer("unsat", "this rests on the solver's word, which was not confirmed" if trusted else None)
+    return Answer("timeout") if not reasons or "timeout" in reasons else Answer("unknown", reasons[0])

@@ -1,0 +1,134 @@
+"""Branching on the signs of ReLUs: β-CROWN (Wang et al. 2021), for targets of one term."""
+
+from math import inf, prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from certlight.certify.bounds.crown import Tunings, chunk_elements
+from certlight.certify.graph.ops import Tuning
+from certlight.certify.graph.values import Form
+from certlight.certify.search.domains import Domains, Expansion, Splitter
+from certlight.certify.search.jobs import Part
+from certlight.certify.search.problem import Problem
+
+
+class _Tuned(NamedTuple):
+    """What the search for α and β left, for each domain."""
+
+    domains: Domains  # with the best parameters that it met
+    estimate: Tensor  # of the bound, in float32
+    at_input: Form
+    tunings: Tunings
+
+
+class ReluSplitter(Splitter):
+    """A domain has one target. Its state is a side for each ReLU, and the α or β that goes with that side."""
+
+    def __init__(self, problem: Problem, attack: bool) -> None:
+        super().__init__(problem, attack)
+        self.graph, self.crown = problem.graph, problem.crown()
+        self.layers = {i: node.op for i, node in self.graph.steps() if node.op.splits}
+        self.size = max(8, min(8192, 3 * chunk_elements(problem.device) // self.graph.neurons))
+
+    def roots(self, sample: int) -> Domains:
+        (targets,) = self.problem.open[sample].nonzero().unbind(1)
+        lower = self.problem.proved.lower[sample].expand(len(targets), -1)
+        lower = torch.where(torch.arange(lower.shape[1], device=lower.device) == targets[:, None], lower, inf)
+        side = targets.new_zeros(len(targets), sum(prod(op.shape) for op in self.layers.values()), dtype=torch.int8)
+        alpha = torch.full_like(side, 0.5, dtype=torch.float16)
+        return Domains(torch.full_like(targets, sample), lower, torch.zeros_like(targets), (side, alpha))
+
+    def expand(self, domains: Domains) -> Expansion:
+        target = domains.lower.argmin(1)
+        goal = self.problem.goal[domains.sample, target]
+        tuned = self._tune(domains, target, goal)
+        lower = self._prove(tuned, target, goal)
+        closed = torch.where((domains.lower < inf) & (lower > goal)[:, None], lower[:, None], inf)
+
+        left = (lower <= goal).nonzero().flatten()
+        left = left[tuned.estimate[left].argsort(descending=True)]  # the worst go on top of the stack
+        self._try_corners(tuned, target, left[-max(4, len(left) // 16) :])
+
+        gaps = self._flat([op.gaps(tuned.tunings[i]) for i, op in self.layers.items()], tuned.estimate)[left]
+        rest, stuck = tuned.domains.take(left), ~(gaps > 0).any(1)
+        return Expansion(closed, self._branch(rest.take(~stuck), gaps[~stuck]), rest.take(stuck))
+
+    def _tune(self, domains: Domains, target: Tensor, goal: Tensor) -> _Tuned:
+        """Search for α and β in float32, which only steers."""
+        rows, constants = self._margin(domains.sample, target)
+        form, tunings = rows.to(torch.float32), self._tunings(*domains.state)
+        steps = 8 if domains.depth.all() else 24  # all but the roots start from their parents' parameters
+        aim = goal + 2 * self.problem.proved.charge[domains.sample]  # past the goal, since it leaves rounding out
+        self.crown.optimise(self.graph.last, form, tunings, steps, aim - constants)
+        at_input, constant = self.crown.substitute(self.graph.last, form, tunings)
+        estimate = (self.crown.input_minimum(at_input) + constant + constants).nan_to_num(-inf, -inf, -inf)
+        best = self._flat([found for i in self.layers if (found := tunings[i].parameters) is not None], estimate)
+        return _Tuned(domains._replace(state=(domains.state[0], best)), estimate, at_input, tunings)
+
+    def _prove(self, tuned: _Tuned, target: Tensor, goal: Tensor) -> Tensor:
+        """Each domain's bound, worked out again in float64 where the estimate promises to close it."""
+        lower = tuned.domains.lower.amin(1)
+        if len(hopeful := (tuned.estimate > goal).nonzero().flatten()):
+            domains = tuned.domains.take(hopeful)
+            rows, constants = self._margin(domains.sample, target[hopeful])
+            proved = self.crown.minimum(self.graph.last, rows, self._tunings(*domains.state)) + constants
+            lower[hopeful] = torch.maximum(lower[hopeful], proved.nan_to_num(-inf, -inf, -inf))
+        return lower
+
+    def _try_corners(self, tuned: _Tuned, target: Tensor, worst: Tensor) -> None:
+        if len(worst):
+            samples = tuned.domains.sample[worst]
+            form = Form(tuned.at_input.coefficients[worst], tuned.at_input.shape, samples)
+            self._try(samples, target[worst], self.problem.region.minimiser(form))
+
+    def _branch(self, parents: Domains, gaps: Tensor) -> Domains:
+        """Two children for each parent."""
+        if not parents.size:
+            return parents
+        side, parameters = _split(parents, self._choose(parents, gaps))
+        twice = torch.arange(parents.size, device=side.device).repeat_interleave(2)
+        children = parents._replace(state=()).take(twice)
+        return children._replace(depth=children.depth + 1, state=(side, parameters.half()))
+
+    def _choose(self, parents: Domains, gaps: Tensor) -> Tensor:
+        """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
+        sizes, neurons = gaps.topk(min(4, gaps.shape[1]))
+        if neurons.shape[1] == 1:
+            return neurons[:, 0]
+        rows, _ = self._margin(parents.sample.repeat_interleave(2), parents.lower.argmin(1).repeat_interleave(2))
+        form, last = rows.to(torch.float32), self.graph.last
+        tried = [self.crown.minimum(last, form, self._tunings(*_split(parents, neuron))) for neuron in neurons.T]
+        gains = torch.stack(tried).view(len(tried), -1, 2).sum(2).T
+        scores = torch.where(sizes > 0, gains.nan_to_num(-1e30, 1e30, -1e30), -inf)
+        return neurons.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+    def parts(self, stuck: Domains, floor: Tensor) -> list[Part]:
+        sides = {i: side.flatten(1).cpu().numpy() for i, side in self._by_layer(stuck.state[0]).items()}
+        return [
+            Part(target, {i: side[row] for i, side in sides.items()}, float(floor[target]))
+            for row, target in enumerate(stuck.lower.argmin(1).tolist())
+        ]
+
+    def _margin(self, samples: Tensor, targets: Tensor) -> tuple[Form, Tensor]:
+        rows, constants = self.problem.clauses.of(samples, targets)
+        return Form(rows[:, 0], self.graph.nodes[-1].shape, samples), constants[:, 0]
+
+    def _by_layer(self, flat: Tensor) -> dict[int, Tensor]:
+        parts = flat.split([prod(op.shape) for op in self.layers.values()], 1)
+        return {i: part.reshape(-1, *op.shape) for (i, op), part in zip(self.layers.items(), parts, strict=True)}
+
+    def _tunings(self, side: Tensor, parameters: Tensor) -> Tunings:
+        sides, each = self._by_layer(side), self._by_layer(parameters)
+        return {i: Tuning(each[i].to(torch.float32, copy=True), sides[i]) for i in self.layers}
+
+    def _flat(self, layers: list[Tensor], like: Tensor) -> Tensor:
+        return torch.cat([like.new_zeros(len(like), 0, dtype=torch.float32), *(part.flatten(1) for part in layers)], 1)
+
+
+def _split(parents: Domains, neuron: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row twice: with its `neuron` off, and on. That neuron's α gives way to a β of 0."""
+    side, parameters = (part.repeat_interleave(2, 0) for part in parents.state)
+    index, signs = neuron.repeat_interleave(2)[:, None], side.new_tensor([-1, 1]).repeat(len(neuron))[:, None]
+    return side.scatter_(1, index, signs), parameters.scatter_(1, index, 0)

@@ -1,0 +1,139 @@
+"""What a stage is, and the stages that bound a whole batch at once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.drift import at_points, least
+from certlight.certify.bounds.intervals import interval_minimum
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.values import Form
+from certlight.certify.methods.exact import SearchSettings
+from certlight.certify.search.findings import Ending
+from certlight.certify.search.jobs import Jobs
+from certlight.certify.search.problem import Problem, open_choices
+
+Work = Generator[Ending, None, Problem]  # yields the samples that end, and returns those that go on
+
+
+class Context(NamedTuple):
+    """What the stages of one run share."""
+
+    settings: SearchSettings
+    deadline: float
+    jobs: Jobs
+
+
+class Stage(ABC):
+    def check(self, graph: Graph) -> None:  # noqa: B027 (most stages take any graph)
+        """Refuse a network before any work is done on it."""
+
+    @abstractmethod
+    def run(self, problem: Problem, context: Context) -> Work: ...
+
+
+class BatchStage(Stage):
+    """Raises lower bounds, or finds counterexamples, for the targets still open. `name` goes into `decided_by`."""
+
+    name: str
+
+    @abstractmethod
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None: ...
+
+    def run(self, problem: Problem, context: Context) -> Work:
+        started, left = monotonic(), float(problem.time_left.clamp(min=0).sum())
+        with context.jobs.sharing_cores():
+            self.improve(problem, context, min(context.deadline, started + left / 2))  # half is kept for the rest
+        problem.seconds += (monotonic() - started) / len(problem)
+        return (yield from ended(problem, self.name, ~problem.open.any(1)))
+
+
+def ended(problem: Problem, stage: str, which: Tensor) -> Work:
+    if not which.any():
+        return problem
+    yield Ending(problem, stage, None, which)
+    return problem.take(~which)
+
+
+class Intervals(BatchStage):
+    name = "ibp"
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        rows, constants = problem.clauses.rows, problem.clauses.constants
+        lower = interval_minimum(problem.graph, problem.bounds, rows.flatten(1, 2), problem.rounding)
+        problem.prove(slice(None), slice(None), (lower.view_as(constants) + constants).amax(-1))
+
+
+@dataclass
+class LinearBounds(BatchStage):
+    """Bounds the open margins with `steps` of slope tuning, after tightening hidden bounds with `tighten` steps."""
+
+    name: str
+    steps: int = 0
+    tighten: int | None = None
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        graph, crown = problem.graph, problem.crown(deadline)
+        if self.tighten is not None:
+            crown.tighten(self.tighten)
+            problem.proved.overflows = problem.rounding.overflows()
+            problem.proved.unstable = open_choices(graph, problem.bounds)
+            Intervals().improve(problem, context, deadline)
+        samples, targets = problem.open.nonzero().unbind(1)
+        rows, constants = problem.clauses.of(samples, targets)
+        owner, rows = samples.repeat_interleave(rows.shape[1]), rows.flatten(0, 1)
+        goal = (problem.goal[samples, targets, None] - constants).flatten()
+
+        def part_of_rows(part: slice) -> Form:
+            return Form(rows[part], graph.nodes[-1].shape, owner[part])
+
+        lower = crown.minima(graph.last, len(rows), part_of_rows, self.steps, goal)
+        problem.prove(samples, targets, (lower.view_as(constants) + constants).amax(-1))
+
+
+@dataclass
+class GiveUp(Stage):
+    """The end of a method that has nothing but bounds. Their last stage was `after`."""
+
+    after: str
+
+    def run(self, problem: Problem, context: Context) -> Work:
+        if monotonic() < context.deadline:
+            _measure_charge(problem)
+        late = monotonic() > context.deadline or bool(problem.seconds.sum() > problem.time_left.sum())
+        yield Ending(problem, self.after, "timeout" if late else None, ~problem.seen.falsified)
+        yield Ending(problem, "attack", None, problem.seen.falsified)
+        return problem.take(slice(0))
+
+
+class DropHopeless(Stage):
+    """Spares the dear stages those samples for which rounding rules out a proof."""
+
+    def run(self, problem: Problem, context: Context) -> Work:
+        if monotonic() < context.deadline:
+            _measure_charge(problem)
+            if problem.rounding.arithmetic == "float32":
+                rows = problem.clauses.rows_of_target(problem.seen.upper.argmin(1))
+                problem.seen.drift = _cost(at_points(problem.graph, problem.seen.point), rows)
+        return (yield from ended(problem, "attack", problem.blurred | problem.proved.overflows))
+
+
+def _measure_charge(problem: Problem) -> None:
+    """Find what rounding takes from each sample's weakest bound. This proves nothing."""
+    charged = Crown(problem.graph, problem.bounds, rounding=problem.rounding)
+    problem.proved.charge = _cost(charged, problem.clauses.rows_of_target(problem.proved.lower.argmin(1)))
+
+
+def _cost(crown: Crown, rows: Tensor) -> Tensor:
+    """The most that `crown`'s rounding errors take from any of a sample's `rows`."""
+    owner = torch.arange(len(rows), device=rows.device).repeat_interleave(rows.shape[1])
+    exact, rounded = (least(each, rows.flatten(0, 1), owner) for each in (Crown(crown.graph, crown.bounds), crown))
+    return (exact - rounded).view(len(rows), -1).amax(1).nan_to_num(0, torch.inf)

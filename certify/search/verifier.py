@@ -1,0 +1,181 @@
+"""Deterministic certification of samples in a ball, or under changes of lighting."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import inf
+from time import monotonic
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from certlight.certify.certifier import Certifier, Samples, Sizes
+from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import device_of, replay
+from certlight.certify.methods.exact import ExactSettings
+from certlight.certify.regions.ball import Ball
+from certlight.certify.regions.base import Region
+from certlight.certify.regions.lighting import Lighting
+from certlight.certify.results.records import Record
+from certlight.certify.samples import pixels
+from certlight.certify.search.cascade import Cascade
+from certlight.certify.search.distances import Bisection, Descent, EpsSearch, with_margins
+from certlight.certify.search.findings import Finding
+from certlight.certify.search.problem import Network, Question
+from certlight.certify.solvers.pool import Pool, fair_share
+from certlight.certify.specs.base import Specification
+from certlight.certify.specs.label import Label
+from certlight.certify.specs.within import Within
+
+_GROUP = 512  # samples that go through their rounds of ε together
+_FARTHEST = 1e6
+
+_Asked = dict[int, tuple[float, float]]  # by a sample's row: its ε, and its seconds
+
+
+class _Group(NamedTuple):
+    x: Tensor
+    specification: Specification
+    indices: Sequence[int]
+    labels: list[int] | list[None]
+    predictions: list[int] | list[None]
+
+
+class Verifier(ExactSettings, Certifier):
+    """Proves or refutes that a network keeps its label, or its outputs within `tolerance`, around each sample.
+
+    The allowed set is the ball of radius `eps`, cut to `range`, or else all changes of `brightness` and `contrast`.
+    `certified` means that the label's logit exceeds every other on that whole set, in the chosen `arithmetic`. Every
+    bound is computed here, in float64 with its rounding error charged, and solvers only propose multipliers for it. It
+    assumes that the traced graph is the network. `falsified` comes with an input of the set on which the model itself,
+    run again, failed. Any doubt is `unknown`.
+
+    A least margin and a least distortion are found in real arithmetic, whatever the certificate's: see `margin_lower`
+    and `radius_real` in the records. The arguments are described in `ExactSettings` and its bases.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_range = self.norm == "inf" and self.limits and self.eps_scale is None
+        most = self.limits[1] - self.limits[0] if self.limits and whole_range else _FARTHEST
+        eps = 0.0 if self.relights else most if self.eps is None and self.objective == "radius" else self.eps
+        self.eps = self.sizes = Sizes(eps, most, "0.1 or 2/255")
+        if not self.sizes:
+            raise InputError(f"eps must be given, in the inputs' units from 0 to {most:g}, such as 0.1 or 2/255")
+        if len(self.sizes) > 1 and self.objective != "decide":
+            raise InputError(f"the objective {self.objective} takes one eps")
+        self._pool: Pool | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"eps": None if self.relights else self.sizes.recorded()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pool": None}
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def _solvers(self) -> Pool:
+        self._pool = self._pool or Pool(self.workers or fair_share())
+        return self._pool
+
+    def _check(self, model: nn.Module, x: Tensor) -> None:
+        self._cascade(model, x)
+
+    def _cascade(self, model: nn.Module, x: Tensor) -> Cascade:
+        self.sizes.check(x)
+        deadline, network = monotonic() + (self.budget or inf), Network.of(model, x)
+        if self.target is not None and self.target >= network.graph.outputs:
+            raise InputError(f"target is {self.target}, but the network has {network.graph.outputs} classes")
+        return Cascade(network, self, self._solvers, deadline)
+
+    def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]:
+        cascade = self._cascade(model, pixels(samples.x[:2], device_of(model)))
+        # The least margin needs a pass of its own if it is against one class, or in other arithmetic than the verdict.
+        two_passes = self.objective == "margin" and (self.target is not None or self.arithmetic != "real")
+        minimise = self.objective == "margin" and not two_passes
+        one_round = len(self.sizes) == 1 and self.objective != "radius" and not two_passes
+        for chunk in samples.chunks(len(samples.x) if one_round else _GROUP):
+            group = self._group(cascade.network, chunk)
+            records = self._search(cascade, group, minimise)
+            yield from self._with_margins(cascade, group, list(records)) if two_passes else records
+
+    def _group(self, network: Network, samples: Samples) -> _Group:
+        x, y, indices = samples
+        device = device_of(network.model)
+        batches = (pixels(batch, device) for batch in x.split(network.batch_size(device)))
+        if self.tolerance:
+            outputs, nothing = torch.cat([replay(network.model, batch).double() for batch in batches]), [None] * len(x)
+            if not outputs.isfinite().all():
+                raise InputError("the network's output is not finite for some sample; look for a NaN in its weights")
+            return _Group(x, Within(outputs - self.tolerance, outputs + self.tolerance), indices, nothing, nothing)
+        expected = [None] * len(x) if y is None else y.to(device).split(network.batch_size(device))
+        predictions = torch.cat([_predictions(network, *pair) for pair in zip(batches, expected, strict=False)])
+        labels = predictions if y is None else y.to(device)
+        return _Group(x, Label(labels), indices, labels.tolist(), predictions.tolist())
+
+    def _region(self, x: Tensor, eps: Any) -> Region:
+        if self.relights:
+            return Lighting(x, self.brightness, self.contrast)
+        return Ball(x, eps, self.norm, range=self.limits, eps_scale=self._scale(x))
+
+    def _questions(self, network: Network, group: _Group, asked: _Asked) -> Iterator[Question]:
+        device = device_of(network.model)
+        for keys in torch.tensor(list(asked), dtype=torch.long).split(network.batch_size(device)) if asked else ():
+            eps, limit = torch.tensor([asked[key] for key in keys.tolist()], dtype=torch.float64, device=device).T
+            clauses = group.specification.take(keys).clauses(network.graph.outputs)
+            yield Question(keys.to(device), self._region(pixels(group.x[keys], device), eps), clauses, limit)
+
+    def _start(self, group: _Group, key: int) -> EpsSearch:
+        common = group.indices[key], group.labels[key], group.predictions[key], self.timeout
+        if self.objective == "radius":
+            return Bisection(*common, ceiling=self.sizes[0])
+        return Descent(*common, values=self.sizes, has_radius=not self.relights)
+
+    def _note(self, search: EpsSearch, group: _Group, finding: Finding, eps: float) -> None:
+        distance = inf
+        if finding.counterexample is not None and not self.relights:
+            x = pixels(group.x[finding.key, None], torch.device("cpu"))
+            distance = float(
+                Ball(x, 0, self.norm, range=None, eps_scale=self._scale(x)).distance(finding.counterexample)
+            )
+        search.note(finding, eps, distance)
+
+    def _search(self, cascade: Cascade, group: _Group, minimise: bool) -> Iterator[Record]:
+        """Each round asks about the next ε of every sample whose search goes on."""
+        searches = {key: self._start(group, key) for key in range(len(group.x))}
+        while searches:
+            asked = {key: (search.next_eps() or 0.0, search.limit()) for key, search in searches.items()}
+            for finding in cascade.run(self._questions(cascade.network, group, asked), minimise):
+                self._note(searches[finding.key], group, finding, asked[finding.key][0])
+                if searches[finding.key].next_eps() is None:
+                    yield searches.pop(finding.key).record()
+
+    def _with_margins(self, cascade: Cascade, group: _Group, records: list[Record]) -> Iterator[Record]:
+        """The records with their least margins in real arithmetic. A sample of the target's class has none."""
+        keys, all_classes = {index: key for key, index in enumerate(group.indices)}, self.target is None
+        waiting = {keys[record.index]: record for record in records if all_classes or record.label != self.target}
+        yield from (replace(r, margin_lower=None, margin_upper=None) for r in records if keys[r.index] not in waiting)
+        # A target's margin is another question, with a time limit of its own.
+        asked = {key: (self.sizes[0], self.timeout - all_classes * record.seconds) for key, record in waiting.items()}
+        if not all_classes:
+            group = group._replace(specification=Label(group.specification.labels, against=self.target))
+        for finding in cascade.run(self._questions(cascade.network, group, asked), True, "real"):
+            record = waiting[finding.key]
+            if finding.verdict == "falsified" and all_classes:  # the worst counterexample, and not the first
+                self._note(search := self._start(group, finding.key), group, finding, self.sizes[0])
+                record = replace(search.record(), arithmetic=record.arithmetic, seconds=record.seconds)
+            yield with_margins(record, finding, all_classes)
+
+
+def _predictions(network: Network, x: Tensor, y: Tensor | None) -> Tensor:
+    """The user's model's classes. The graph stands in for it, where the label wins clearly."""
+    logits = network.graph.float32(x)
+    first, second = logits.topk(2).values.unbind(1)
+    classes = logits.argmax(1)
+    doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1)) | (classes != (classes if y is None else y))
+    if doubtful.any():
+        classes[doubtful] = replay(network.model, x[doubtful]).argmax(1)
+    return classes

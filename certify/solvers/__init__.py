@@ -1,0 +1,1 @@
+"""Programs, and the worker processes that solve them. Only `encoding` imports torch."""

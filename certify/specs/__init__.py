@@ -1,0 +1,1 @@
+"""What must hold for the outputs. Each kind of specification is one file."""

@@ -1,0 +1,53 @@
+"""What the search knows of a batch of specifications."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certlight.certify.graph import TINY
+from certlight.certify.graph.values import Batch
+
+
+@dataclass
+class Clauses(Batch):
+    """What must hold for each sample: every target's margin is positive.
+
+    A target's margin is the largest of its terms, `rows @ outputs + constants`. A class has one term, h_y − h_t.
+    """
+
+    rows: Tensor  # (samples, targets, terms, outputs)
+    constants: Tensor  # (samples, targets, terms)
+    tie_breaks: bool = False  # whether a margin of exactly 0 is a counterexample
+    needed: float = TINY  # a proof must show a margin above this
+
+    def of(self, samples: Tensor | int, targets: Tensor | int) -> tuple[Tensor, Tensor]:
+        """The rows and the constants of these pairs."""
+        return self.rows[samples, targets], self.constants[samples, targets]
+
+    def rows_of_target(self, target: Tensor) -> Tensor:
+        """For one target of each sample."""
+        return self.rows[torch.arange(len(target), device=target.device), target]
+
+    def margins(self, outputs: Tensor) -> Tensor:
+        return ((self.rows * outputs[:, None, None]).sum(-1) + self.constants).amax(-1)
+
+
+class Specification(Batch, ABC):
+    """What a user asks of the outputs, for each sample.
+
+    Attributes:
+        labels: Each sample's class, if it is about classes. The outputs are then the model's logits.
+    """
+
+    labels: Tensor | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def clauses(self, outputs: int) -> Clauses:
+        """For a network with so many `outputs`, in float64."""

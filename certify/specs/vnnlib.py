@@ -1,0 +1,302 @@
+"""VNN-LIB 1 queries: read and written. A query describes the inputs and outputs that must not occur."""
+
+from __future__ import annotations
+
+import gzip
+import re
+import zlib
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from itertools import chain, product
+from math import inf, nextafter, prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import sexpdata
+from torch import Tensor
+
+from certlight.certify.errors import InputError, first_line
+from certlight.certify.graph.values import Interval
+
+MAX_ALTERNATIVES = 100_000  # when the disjunctions are multiplied out
+
+Variable = tuple[str, int]  # ("X", 3)
+Linear = dict[Variable | None, Any]  # exact, so that no box is rounded to nothing; the constant is under None
+
+
+class End(NamedTuple):
+    """One end of an input's range, exactly. Tuples order as the ends do; `rounded` comes first only for speed."""
+
+    rounded: float
+    value: Fraction | float
+    step: int = 0  # ±1 for a strict comparison, whose end lies just above or below `value`
+
+    def __float__(self) -> float:
+        """A strict end moves to the next float64, so that no tie is `sat`."""
+        return self.step * _above(self.step * self.rounded) if self.step else self.rounded
+
+
+_NO_RANGE = End(-inf, -inf), End(inf, inf)
+
+
+class Bound(NamedTuple):
+    """lower ≤ X_input ≤ upper."""
+
+    input: int
+    lower: End
+    upper: End
+
+
+class Term(NamedTuple):
+    """Σ coefficient · Y_index + constant ≤ 0."""
+
+    coefficients: tuple[tuple[int, float], ...]
+    constant: float
+
+
+Ranges = dict[int, tuple[End, End]]  # by input
+Conjunction = tuple[Bound | Term, ...]
+_TRUE, _FALSE = Term((), -1.0), Term((), 1.0)
+
+
+class Case(NamedTuple):
+    """Satisfied by an input of the box whose outputs meet all terms of any one target."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    targets: list[tuple[Term, ...]]
+
+
+@dataclass(frozen=True)
+class Query:
+    """Satisfied if any of its cases is."""
+
+    inputs: int
+    outputs: int
+    cases: list[Case]
+
+
+def decimal(value: float) -> str:
+    """Reads back as the same float64. SMT-LIB has no exponents."""
+    return np.format_float_positional(float(value), trim="0")
+
+
+class _Number(sexpdata.Symbol):
+    """A numeral, as it was written."""
+
+    def exact(self) -> Fraction:
+        value = Decimal(self)
+        if not value.is_finite() or (value and not -400 < value.adjusted() < 308):
+            raise InputError(f"{_quote(self)} is a number that is not finite, or that float64 cannot hold")
+        return Fraction(value)
+
+
+class _Parser(sexpdata.Parser):
+    def atom(self, token: str) -> sexpdata.Symbol:
+        try:
+            float(token)
+        except ValueError:
+            return sexpdata.Symbol(token)
+        return _Number(token)
+
+
+def _quote(expression: Any) -> str:
+    text = sexpdata.dumps(expression).replace("\\", "")
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _split(expression: Any) -> tuple[str, list[Any]]:
+    """An application's operator and operands."""
+    if isinstance(expression, list) and expression and isinstance(expression[0], sexpdata.Symbol):
+        return str(expression[0]), expression[1:]
+    return "", []
+
+
+def _sum(parts: list[tuple[int, Linear]]) -> Linear:
+    total: Linear = {}
+    for factor, part in parts:
+        for key, value in part.items():
+            total[key] = total.get(key, 0) + factor * value
+    return total
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.asserted: list[list[Conjunction]] = []
+
+    def command(self, expression: Any) -> None:
+        name, operands = _split(expression)
+        if name == "declare-fun" and operands[1:2] == [[]]:
+            name, operands = "declare-const", [operands[0], *operands[2:]]
+        if name == "declare-const":
+            match = re.fullmatch(r"([XY])_(0|[1-9][0-9]*) Real", " ".join(map(str, operands)))
+            if not match:
+                raise InputError(f"{_quote(expression)} is not supported; declare X_0, X_1, … and Y_0, Y_1, … as Real")
+            self.variables[str(operands[0])] = (match[1], int(match[2]))
+        elif name == "assert" and len(operands) == 1:
+            self.asserted += self.factors(operands[0])
+        elif name in ("vnnlib-version", "declare-network"):
+            raise InputError("VNN-LIB 2 is not supported; write version 1, with (declare-const X_0 Real)")
+        elif name not in ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"):
+            raise InputError(f"the command {_quote(expression)} is not supported; use declare-const and assert")
+
+    def factors(self, expression: Any) -> list[list[Conjunction]]:
+        """A formula as a conjunction of factors, each of them a list of alternatives."""
+        name, operands = _split(expression)
+        if name == "and":
+            return [factor for operand in operands for factor in self.factors(operand)]
+        if name == "or":
+            return [[alternative for operand in operands for alternative in _multiplied(self.factors(operand))]]
+        if name not in ("<=", "<", ">=", ">", "=") or len(operands) != 2:
+            raise InputError(f"{_quote(expression)} is not supported; use and, or, and <=, <, >=, > or = on two sides")
+        left, right = (self.linear(operand) for operand in operands)
+        signs = (1, -1) if name == "=" else (1,) if name[0] == "<" else (-1,)
+        return [[(_atom(_sum([(s, left), (-s, right)]), name in ("<", ">"), expression),)] for s in signs]
+
+    def linear(self, expression: Any) -> Linear:
+        if isinstance(expression, _Number):
+            return {None: expression.exact()}
+        if isinstance(expression, sexpdata.Symbol):
+            if str(expression) not in self.variables:
+                raise InputError(f"{_quote(expression)} is neither a number nor declared; add its declare-const")
+            return {self.variables[str(expression)]: 1}
+        name, operands = _split(expression)
+        if name in ("+", "-", "*", "/") and operands:
+            parts = [self.linear(operand) for operand in operands]
+            if name == "+":
+                return _sum([(1, part) for part in parts])
+            if name == "-":
+                return _sum([(1 if i == 0 and len(parts) > 1 else -1, part) for i, part in enumerate(parts)])
+            first, *rest = sorted(parts, key=lambda part: part.keys() == {None}) if name == "*" else parts
+            if all(part.keys() == {None} for part in rest):
+                factor = prod(part[None] for part in rest)
+                if name == "*" or factor:
+                    return {key: value * factor if name == "*" else value / factor for key, value in first.items()}
+        raise InputError(f"{_quote(expression)} is not supported; terms must be linear, of +, -, * and /")
+
+    def count(self, letter: str) -> int:
+        numbers = {number for name, number in self.variables.values() if name == letter}
+        if missing := set(range(len(numbers) or 1)) - numbers:
+            raise InputError(f"{letter}_{min(missing)} is not declared; number the variables from 0, without gaps")
+        return len(numbers)
+
+    def query(self) -> Query:
+        inputs, outputs = self.count("X"), self.count("Y")
+        # Most assertions are bounds that all alternatives share: keep them out of the product.
+        (shared,) = _multiplied([factor for factor in self.asserted if len(factor) == 1])
+        whole = _narrowed({}, shared)
+        always = [atom for atom in shared if isinstance(atom, Term)]
+        targets: dict[frozenset[Bound], dict[tuple[Term, ...], None]] = {}
+        for atoms in _multiplied([factor for factor in self.asserted if len(factor) != 1]):
+            terms = tuple(dict.fromkeys(always + [atom for atom in atoms if isinstance(atom, Term)]))
+            targets.setdefault(frozenset(a for a in atoms if isinstance(a, Bound)), {})[terms or (_TRUE,)] = None
+        cases, box = [], np.tile([-inf, inf], (inputs, 1))
+        if _is_inhabited(whole):
+            box = _rounded(box, whole)
+            for bounds, alternatives in targets.items():
+                if _is_inhabited(ranges := _narrowed(whole, tuple(bounds))):
+                    lower, upper = _rounded(box, ranges).T
+                    cases.append(Case(lower, upper, list(alternatives)))
+        for case in cases:
+            for side, values in (("lower", case.lower), ("upper", case.upper)):
+                if len(free := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
+                    raise InputError(f"X_{free[0]} has no {side} bound that float32 holds; bound every input")
+        return Query(inputs, outputs, cases)
+
+
+def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
+    """`form` ≤ 0, or < 0.
+
+    A strict comparison moves to the next float64, so that no tie is `sat`. The sliver that this leaves out lies far
+    inside what every bound allows for float64's rounding.
+    """
+    constant = form.get(None, 0)
+    variables = {key: value for key, value in form.items() if key and value}
+    if not variables:
+        return _TRUE if constant < 0 or (constant == 0 and not strict) else _FALSE
+    if all(letter == "Y" for letter, _ in variables):
+        coefficients = tuple(sorted((number, float(value)) for (_, number), value in variables.items()))
+        return Term(coefficients, _above(float(constant)) if strict else float(constant))
+    if len(variables) > 1:
+        raise InputError(f"{_quote(expression)} relates an input to another variable; only boxes are supported")
+    (((_, number), factor),) = variables.items()
+    edge = -constant / Fraction(factor)
+    end = End(float(edge), edge, 0 if not strict else -1 if factor > 0 else 1)
+    return Bound(number, _NO_RANGE[0], end) if factor > 0 else Bound(number, end, _NO_RANGE[1])
+
+
+def _above(value: float) -> float:
+    return nextafter(value, inf) if value else 1e-300  # a subnormal could be flushed to zero
+
+
+def _multiplied(factors: list[list[Conjunction]]) -> list[Conjunction]:
+    if prod(len(factor) for factor in factors) > MAX_ALTERNATIVES:
+        raise InputError(f"its disjunctions multiply out to more than {MAX_ALTERNATIVES:,} alternatives; split it")
+    return [tuple(chain.from_iterable(choice)) for choice in product(*factors)]
+
+
+def _narrowed(ranges: Ranges, atoms: Conjunction) -> Ranges:
+    """What `atoms` leave of the ranges of the inputs that they name."""
+    narrowed: Ranges = {}
+    for i, low, high in (atom for atom in atoms if isinstance(atom, Bound)):
+        lower, upper = narrowed.get(i) or ranges.get(i, _NO_RANGE)
+        narrowed[i] = max(lower, low), min(upper, high)
+    return narrowed
+
+
+def _is_inhabited(ranges: Ranges) -> bool:
+    return all(lower <= upper for lower, upper in ranges.values())
+
+
+def _rounded(box: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """A copy of `box` with these `ranges`. One that holds no float64 becomes the nearest point, and is not lost."""
+    box = box.copy()
+    for i, (lower, upper) in ranges.items():
+        low, high = float(lower), float(upper)
+        box[i] = (low, high) if low <= high else upper.rounded
+    return box
+
+
+def parse_query(text: str) -> Query:
+    try:
+        commands = _Parser(text).parse()
+    except Exception as error:  # sexpdata's errors share no narrower class
+        raise InputError(f"it is not VNN-LIB, or is cut short: {first_line(error)[:80]}") from None
+    reader = _Reader()
+    try:
+        for command in commands:
+            reader.command(command)
+    except (RecursionError, OverflowError) as error:
+        raise InputError(f"it cannot be read: {first_line(error)}") from None
+    return reader.query()
+
+
+def read_query(path: str | Path) -> Query:
+    """Read a VNN-LIB file, plain or gzipped."""
+    data = Path(path).read_bytes()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        # Only comments can hold anything but ASCII, so their encoding does not matter.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        if "\0" in text:
+            raise InputError("it is not text; give the .vnnlib or .vnnlib.gz file, after the network")
+        return parse_query(text.replace("\r", "\n"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {first_line(error)}") from None
+
+
+def robustness_query(x: Tensor, label: int, eps: float, classes: int) -> str:
+    """The query that is `unsat` exactly if `label` wins everywhere within ℓ∞ distance `eps` of `x`, inside [0, 1]."""
+    lower, upper = (bound.flatten().tolist() for bound in Interval.around(x.double(), eps))
+    lines = [f"; Can another class reach class {label}, within L-infinity distance {eps} of one image?", ""]
+    lines += [f"(declare-const X_{i} Real)" for i in range(len(lower))] + [""]
+    lines += [f"(declare-const Y_{i} Real)" for i in range(classes)] + [""]
+    for i, (low, high) in enumerate(zip(lower, upper, strict=True)):
+        lines += [f"(assert (<= X_{i} {decimal(high)}))", f"(assert (>= X_{i} {decimal(low)}))"]
+    lines += ["", "(assert (or", *(f"    (and (>= Y_{t} Y_{label}))" for t in range(classes) if t != label), "))", ""]
+    return "\n".join(lines)

@@ -1,0 +1,42 @@
+"""Outputs must stay in ranges."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from certlight.certify.errors import InputError
+from certlight.certify.specs.base import Clauses, Specification
+
+
+class Within(Specification):
+    """Each sample's outputs stay between `low` and `high`. To touch an end is no certificate, and no counterexample.
+
+    Args:
+        low: One row for each sample, with an entry for each output; for one output, a number will do. −∞ is no limit.
+        high: Likewise, or anything that broadcasts with `low`. ∞ is no limit.
+    """
+
+    def __init__(self, low: Any, high: Any) -> None:
+        low, high = (end if isinstance(end, Tensor) else torch.tensor(np.asarray(end)) for end in (low, high))
+        try:
+            ends = torch.broadcast_tensors(low.detach().double(), high.detach().double().to(low.device))
+            self.low, self.high = (end.reshape(len(end), -1) for end in ends)
+        except (RuntimeError, TypeError):
+            shapes = f"{tuple(low.shape)} and {tuple(high.shape)}"
+            raise InputError(f"low and high have the shapes {shapes}; give one row for each sample") from None
+        if not ((self.low <= self.high) & (self.low < torch.inf) & (self.high > -torch.inf)).all():
+            raise InputError("no number lies between low and high for some output; look for a swap or a NaN")
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    def clauses(self, outputs: int) -> Clauses:
+        if self.low.shape[1] != outputs:
+            raise InputError(f"low and high limit {self.low.shape[1]} outputs, but the network has {outputs}")
+        eye = torch.eye(outputs, dtype=self.low.dtype, device=self.low.device)
+        constants = torch.cat([-self.low, self.high], 1)
+        limited = constants < torch.inf  # the others get a margin that always holds, and is never the least
+        rows = torch.cat([eye, -eye]) * limited[..., None]
+        return Clauses(rows[:, :, None], torch.where(limited, constants, 2.0**120)[..., None])

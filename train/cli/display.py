@@ -1,0 +1,118 @@
+"""Progress on standard error, and tables on standard output. Users' text is never read as markup."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from certlight.certify.methods import kind_of
+from certlight.certify.results.folder import Change
+from certlight.certify.results.metrics import LIGHTING, threat_of
+from certlight.certify.results.records import Record
+from certlight.certify.results.summary import round_down
+
+LOG_EVERY = 10  # seconds between lines of progress, where no terminal shows a bar
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> None:
+    console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for position, name in enumerate(header):
+        table.add_column(name, justify="left" if position < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out = console()
+    if not out.is_terminal:
+        out.width = 1000
+    out.print(table)
+
+
+@contextmanager
+def progress(method: str, total: int, done: Iterable[Record]) -> Iterator[Callable[[Record], None]]:
+    """Yields the function to call with each new record."""
+    verdicts, out, logged = Counter(record.verdict for record in done), console(stderr=True), time.monotonic()
+    columns = ("{task.description}", BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.fields[tally]}")
+    bar = Progress(*columns, console=out, transient=True, disable=not out.is_terminal)
+
+    def tally() -> str:
+        return ", ".join(f"{number} {verdict}" for verdict, number in sorted(verdicts.items()))
+
+    def advance(record: Record) -> None:
+        nonlocal logged
+        verdicts[record.verdict] += 1
+        bar.update(task, completed=verdicts.total(), tally=tally())
+        if bar.disable and time.monotonic() - logged > LOG_EVERY:
+            logged = time.monotonic()
+            say(f"{method}: {verdicts.total()}/{total} ({tally()})", stderr=True)
+
+    kept = f", of which {verdicts.total()} are done already" if verdicts else ""
+    say(f"{method}: {total} samples{kept}", stderr=True)
+    task = bar.add_task(method, total=total, completed=verdicts.total(), tally=tally())
+    with bar:
+        yield advance
+
+
+def print_results(method: str, entry: dict[str, Any], records: Iterable[Record]) -> None:
+    totals = entry["totals"]
+    samples, verdicts = totals["samples"], totals["verdicts"]
+
+    def share(number: int) -> str:
+        return f"{number} ({number / samples:.2%})"
+
+    say(f"\n{method}: {entry['statement']}", style="bold")
+    if kind_of(method).smoothed:
+        others = ", ".join(f"{kind} {share(verdicts.get(kind, 0))}" for kind in ("abstained", "misclassified"))
+        say(f"correct {share(totals['correct'])}, {others}; {totals['draws'] / samples:,.0f} draws a sample")
+        if totals["by_radius"]:
+            rows = [
+                (round_down(row["radius"]), share(row["certified"]), "{:.2%} to {:.2%}".format(*row["interval"]))
+                for row in totals["by_radius"]
+            ]
+            print_table((f"{threat_of(method, entry)} radius", "certified", "95% interval"), rows)
+    else:
+        unproved = any("unproved" in row for row in totals["by_radius"])
+        counts = ("certified", *["unproved"] * unproved, "falsified", "unknown")
+        table = [
+            (
+                "as above" if row["radius"] is None else round_down(row["radius"]),
+                share(totals["correct"]),
+                *(share(row.get(key, 0)) for key in counts),
+            )
+            for row in totals["by_radius"]
+        ]
+        threat = threat_of(method, entry)
+        print_table((threat if threat == LIGHTING else f"{threat} ε", "clean", *counts), table)
+        if unproved:
+            say("The unproved are among the certified. To prove them, use a new --out folder, and no --trust_solver.")
+    if "stages" in totals:
+        say()
+        stages = [(name, str(row["samples"]), f"{row['seconds']:.2f}") for name, row in totals["stages"].items()]
+        print_table(("settled by", "samples", "seconds"), stages)
+        for reason, number in Counter(record.reason for record in records if record.reason).most_common(3):
+            say(f"{number} left open: {reason}")
+    if "mean_radius" in totals:
+        say(f"mean certified radius {round_down(totals['mean_radius'])} (0 for a sample that is not correct)")
+    if "mean_radius_real" in totals:
+        say(f"in real arithmetic it is {round_down(totals['mean_radius_real'])}")
+
+
+def print_changes(changes: list[Change], most: int = 12) -> None:
+    """The first counterexamples to a table's rows, by the names of their columns."""
+    if changes:
+        say("\nCounterexamples" + " (all are in the result folder)" * (len(changes) > most))
+        print_table(
+            ("sample", "column", "value", "changed to"), [tuple(map(str, c)) for c in changes[:most]], text_columns=2
+        )

@@ -1,0 +1,171 @@
+"""The model and the samples that `certify` was pointed at."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jsonargparse import Namespace
+from torch import Tensor
+
+from certlight.certify.certifier import Certifier
+from certlight.certify.errors import InputError
+from certlight.certify.results.records import NEW_SETTINGS, Record
+from certlight.certify.samples import per_input, pixels, unnormalised
+from certlight.certify.settings import PIXELS, Settings
+from certlight.certify.solvers.pool import fair_share
+from certlight.datamodules.reading import NO_LABEL, Reading, height_and_width
+from certlight.datamodules.rows import by_column
+from certlight.train.checkpoints import Checkpoint, is_onnx, load, load_checkpoint
+from certlight.train.classes import import_from_here
+from certlight.train.cli.identity import describe_model, sha256
+from certlight.train.cli.layouts import layout_for
+from certlight.train.cli.parsing import choose_samples
+from certlight.train.held_out import TestData, load_test_data
+
+CPU = torch.device("cpu")
+_DOMAIN = [each.name for each in fields(Settings)]
+
+
+class Inputs:
+    """A network, with the chosen samples of a test split.
+
+    Attributes:
+        run: What the model's file says of its training.
+        x: The samples, in the layout that the network takes.
+        y: Their labels, if they have any.
+        indices: Their positions in the split, ascending.
+        domain: The settings that all methods share, in the layout of `x`.
+        model, data: What `summary.json` says of them.
+    """
+
+    def __init__(
+        self,
+        run: Checkpoint,
+        test: TestData,
+        indices: list[int],
+        domain: dict[str, Any],
+        model: dict[str, Any],
+        data: dict[str, Any],
+    ) -> None:
+        self.run, self.network, self.indices, self.model, self.data = run, run.network, indices, model, data
+        self._images, fit = test.x, layout_for(run.network, test.x)
+        self.x, self.y = fit(test.x), None if (test.y == NO_LABEL).all() else test.y
+        self._rows = {index: row for row, index in enumerate(indices)}
+        places = torch.arange(test.x[0].numel()).view(test.x[:1].shape)
+        self._back = fit(places).flatten().argsort().view(test.x[0].shape).numpy()
+        self.domain = dict(domain)
+        if not torch.equal(fit(places), places):
+            for name in domain.keys() - {"range"}:
+                self.domain[name] = fit(per_input(name, domain[name], test.x).expand_as(places))[0]
+
+    def image(self, index: int) -> np.ndarray:
+        return pixels(self._images[self._rows[index]], CPU).numpy()
+
+    def stream(self, certifier: Certifier, indices: list[int]) -> Iterator[Record]:
+        """Records for some of the samples, with counterexamples in the data set's layout."""
+        rows = [self._rows[index] for index in indices] if indices != self.indices else slice(None)
+        for record in certifier.stream(self.network, self.x[rows], None if self.y is None else self.y[rows], indices):
+            found = record.counterexample
+            yield record if found is None else replace(record, counterexample=found.ravel()[self._back])
+
+    def fingerprint(self, settings: dict[str, dict[str, Any]]) -> dict[str, str]:
+        return {
+            "weights": self.model["sha256"],
+            "samples": self.data["sha256"],
+            "settings": json.dumps(settings, sort_keys=True),
+        }
+
+    def default_folder(self, settings: dict[str, dict[str, Any]]) -> Path:
+        """The same for the same command, whatever its time-out, so that it resumes; another for any other."""
+        lasting = {method: {**_as_in_format_1(values), "timeout": None} for method, values in settings.items()}
+        digest = sha256(json.dumps(self.fingerprint(lasting)))
+        return Path("results") / f"{Path(self.model['name']).stem}-{digest[:8]}"
+
+
+def _as_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the newer settings that have their defaults, so that a command still finds the folder that it had."""
+    return {key: value for key, value in settings.items() if (key, value) not in NEW_SETTINGS.items()}
+
+
+def import_loader(path: Path) -> None:
+    """The slow imports, which every rank can do while rank 0 loads."""
+    if is_onnx(path):
+        import_module("certlight.certify.onnx_model")
+
+
+def _load_model(args: Namespace) -> Checkpoint:
+    if not is_onnx(args.model):
+        return load_checkpoint(args.model, trust=args.trust, network=args.network)
+    if args.network:
+        raise InputError("--network is for a state dict or a checkpoint; an ONNX file holds its own network")
+    if not args.data:
+        raise InputError(f"{args.model} does not say what to certify it on; give --data NAME, FILE or FOLDER")
+    import_from_here()
+    return Checkpoint(load(args.model))
+
+
+def load_inputs(args: Namespace, given: dict[str, Any], device: torch.device) -> Inputs:
+    """`given` are the methods' options, some of which bear on how the data is read."""
+    checkpoint = _load_model(args)
+    tracked = {key: value for entry in checkpoint.tracked[::-1] for key, value in entry["settings"].items()}
+    domain = {key: value for key, value in (tracked | given).items() if key in _DOMAIN}
+    raw = Settings(range=domain.get("range", PIXELS)).limits != PIXELS
+    classes, regression = getattr(checkpoint.network, "class_names", None), "tolerance" in tracked | given
+    reading = Reading(args.label, not regression, raw, height_and_width(args.resize), classes=classes)
+    test = load_test_data(checkpoint, data=args.data, data_dir=args.data_dir, reading=reading)
+    source, size = args.data or (checkpoint.data or {})["data"], len(test.x)
+    if not (indices := choose_samples(size, args.samples, args.indices, args.seed or 0)):
+        raise InputError(f"{source} has no test samples; give other --data")
+
+    if test.x.dim() == 2 and not test.from_loader:
+        domain.setdefault("range", "none")
+    if isinstance(domain.get("eps_scale"), dict):
+        domain["eps_scale"] = by_column(domain["eps_scale"], test.columns)
+    x, y, shared = test.x[indices], test.y[indices], Settings(**domain)
+    if test.from_loader and _is_normalised(test.x, shared, by_the_run=bool(tracked.keys() & {"mean", "std"})):
+        x = unnormalised(x, shared.mean, shared.std, shared.limits)
+    if regression:
+        y = torch.full((len(x),), NO_LABEL)
+
+    data = {"name": source, "sha256": sha256(json.dumps(indices), x, y.long()), "size": size, "samples": len(indices)}
+    data |= {"classes": test.classes} | ({"columns": test.columns} if test.columns else {})
+    model = describe_model(args.model, checkpoint)
+    checkpoint.network.to(device)
+    return Inputs(checkpoint, test._replace(x=x, y=y), indices, domain, model, data)
+
+
+def _is_normalised(x: Tensor, settings: Settings, by_the_run: bool) -> bool:
+    """Whether a user's data module has applied `mean` and `std` already."""
+    if (settings.mean is None and settings.std is None) or x.dtype == torch.uint8:
+        return False
+    if settings.limits is None and not by_the_run:
+        raise InputError("with no range, it is not clear whether the data module normalises; give --data as a file")
+    return by_the_run or not (settings.limits and settings.limits[0] <= x.min() and x.max() <= settings.limits[1])
+
+
+@contextmanager
+def claim_device(local_rank: int, local_size: int) -> Iterator[torch.device]:
+    """This rank's GPU if the machine has any, and its share of the cores."""
+    device, threads = CPU, torch.get_num_threads()
+    if gpus := torch.cuda.device_count():
+        if local_size > gpus:
+            raise InputError(
+                f"{local_size} processes were asked for, but this machine has {gpus} GPU(s); ask for fewer, "
+                "or set CUDA_VISIBLE_DEVICES= to use the CPU"
+            )
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    if local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(fair_share())
+    try:
+        yield device
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

@@ -1,0 +1,96 @@
+"""How options and a run's own settings combine into certifiers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from certlight.certify.errors import InputError
+from certlight.certify.methods import methods
+from certlight.certify.results.metrics import listed
+
+if TYPE_CHECKING:
+    from certlight.certify.certifier import Certifier
+    from certlight.train.cli.inputs import Inputs
+
+
+def _options(name: str) -> set[str]:
+    return {each.name for each in methods()[name].options_of(name)}
+
+
+def _taken(option: str, names: list[str]) -> bool:
+    return any(option in _options(name) for name in names)
+
+
+def check_options(names: list[str], given: dict[str, Any]) -> None:
+    """Refuse an option that would have no effect."""
+    for option in given:
+        # Whatever the method, the norm is checked, and the seed chooses the samples.
+        if option not in ("norm", "seed") and not _taken(option, names):
+            takers = ", ".join(name for name in methods() if option in _options(name))
+            raise InputError(f"--{option} does not apply to {' or '.join(names)}; it is for --method {takers}")
+
+
+def choose_certifiers(name: str | None, given: dict[str, Any], inputs: Inputs) -> list[Certifier]:
+    """The named method, or else those that the run tracked and those that `--eps` or `--sigma` ask for."""
+    names = [name] if name else list(dict.fromkeys(entry["method"] for entry in inputs.run.tracked))
+    if unknown := set(names) - methods().keys():
+        raise InputError(f"the run tracked {', '.join(sorted(unknown))}, which this version lacks; give --method")
+    for kind in () if name else dict.fromkeys(methods().values()):
+        if any(option in given and not _taken(option, names) for option in kind.implied_by):
+            names.append(kind.names[0])
+    if not names:
+        raise InputError("the model does not say what to certify; give --eps 0.1 (exact) or --sigma 0.25 (smoothing)")
+    check_options(names, given)
+    certifiers = [_build(name, given, inputs) for name in methods() if name in names]
+    for certifier in certifiers:
+        if given.get("norm", own := certifier.facts()["norm"]) != own:
+            raise InputError(
+                f"--norm {given['norm']} does not fit {certifier.method}, which certifies norm {own} here; give a "
+                "--method: exact for inf or 1; crown or ibp for any; lipschitz or smoothing for 2; or smoothing with "
+                "--noise laplace or uniform for 1"
+            )
+    return certifiers
+
+
+def _tracked(name: str, inputs: Inputs) -> dict[str, Any]:
+    """What the run says about a method: its training noise, then kindred methods' settings, then the method's own."""
+    kind, settings = methods()[name], dict[str, Any]()
+    if kind.smoothed and inputs.run.sigma:
+        settings = {"sigma": inputs.run.sigma, "noise": inputs.run.noise}
+    kindred = [e for e in inputs.run.tracked if e["method"] in methods() and methods()[e["method"]].needs == kind.needs]
+    for entry in sorted(kindred, key=lambda entry: entry["method"] != name)[::-1]:  # of several, the first wins
+        keys = _options(name) if entry["method"] == name else kind.inherits
+        settings |= {key: value for key, value in entry["settings"].items() if key in keys}
+    own = [entry["settings"] for entry in kindred if entry["method"] == name]
+    if len(own) > 1 and all(each.get("eps") is not None and each.get("norm") == own[0].get("norm") for each in own):
+        settings["eps"] = sorted({eps for each in own for eps in listed(each["eps"])})
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
+    kind, given = methods()[name], {key: value for key, value in given.items() if key in _options(name)}
+    options = kind.overridden(_tracked(name, inputs), given) | inputs.domain
+    if lacking := kind.lacks(options):
+        raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
+    return kind.build(name, options)
+
+
+def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
+    """What the summary says of a method, beside its settings."""
+    tracked = (entry.get("radii") or [] for entry in inputs.run.tracked if entry["method"] == certifier.method)
+    radii = sorted({radius for radii in tracked for radius in radii})
+    return certifier.facts() | {"radii": radii} | certifier.findings_about(inputs.network, inputs.x)
+
+
+def noise_warning(certifier: Certifier, inputs: Inputs) -> str | None:
+    settings = certifier.settings()
+    if "sigma" not in settings or inputs.run.sigma is None:
+        return None
+    # The discretised Gaussian stands in for the Gaussian.
+    kinds = {"gaussian" if noise in ("discrete", None) else noise for noise in (inputs.run.noise, settings["noise"])}
+    if settings["sigma"] == inputs.run.sigma and len(kinds) == 1:
+        return None
+    return (
+        f"warning: the network was trained with {inputs.run.noise} noise of σ = {inputs.run.sigma:g}, but is certified "
+        f"with {settings['noise']} noise of σ = {settings['sigma']:g}; the certificates hold, but may be weaker"
+    )
