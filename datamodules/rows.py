@@ -3,6 +3,8 @@
 import csv
 import io
 import math
+import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -43,10 +45,9 @@ class _Sheet(NamedTuple):
         """NaN for anything else."""
         if self.decimal_comma and "." in cell:  # it could part thousands
             return math.nan
+        cell = {"true": "1", "false": "0"}.get(cell.lower(), cell).replace("−", "-")
         try:
-            return float(
-                {"true": "1", "false": "0"}.get(cell.lower(), cell.replace(",", ".") if self.decimal_comma else cell)
-            )
+            return float(cell.replace(",", ".") if self.decimal_comma else cell)
         except ValueError:
             return math.nan
 
@@ -92,6 +93,7 @@ def _labels(sheet: _Sheet, column: str, known: list[str] | None) -> tuple[list[i
             raise InputError(
                 f"{sheet.path}: {column!r} holds fractions, not classes; for a regression, give --tolerance"
             )
+        _check_spellings(sheet.path, set(names))
         known = sorted(set(names), key=lambda name: (np.nan_to_num(sheet.number(name)), name))
     position = {spelt(name): label for label, name in enumerate(known)}
     if strange := set(names) - position.keys():
@@ -99,11 +101,19 @@ def _labels(sheet: _Sheet, column: str, known: list[str] | None) -> tuple[list[i
     return [position[name] for name in names], known
 
 
+def _check_spellings(path: Path, names: set[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            raise InputError(f"{path}: the labels {other!r} and {name!r} may be one class; spell them alike, or apart")
+
+
 def _read_sheet(path: Path) -> _Sheet:
     check_size(path, 20 * path.stat().st_size)
     decoded = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    text = str(decoded or "").lstrip("\ufeff \r\n")
-    delimiter = max(",;\t", key=lambda mark: len(next(csv.reader(text.splitlines()[:1], delimiter=mark), [])))
+    text = unicodedata.normalize("NFC", str(decoded or "")).lstrip("\ufeff \r\n")
+    text = re.sub(r"\Asep=.", "", text)  # Excel's hint, on a line of its own
+    delimiter = max(",;\t", key=lambda mark: len(next(csv.reader(text.lstrip().splitlines()[:1], delimiter=mark), [])))
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
@@ -120,16 +130,29 @@ def _read_sheet(path: Path) -> _Sheet:
         if len(row) <= max(named.values(), default=0) or any(
             c for i, c in enumerate(row) if i and not "".join(header[i : i + 1])
         ):
-            raise InputError(f"{path}, line {line}: its cells do not match the {len(named)} named columns; mend it")
+            raise InputError(
+                f"{path}, line {line}: its cells do not match the {len(named)} named columns; "
+                "mend it, or remove any lines above the header"
+            )
     columns = {name: [row[place] for _, row in rows] for name, place in named.items()}
-    sheet = _Sheet(path, columns, [line for line, _ in rows], decimal_comma=False)
-    with_commas = sheet._replace(decimal_comma=True)
-    if delimiter == ";" and any("," in c and math.isfinite(with_commas.number(c)) for _, row in rows for c in row):
-        sheet = with_commas
+    cells = [cell for column in columns.values() for cell in column]
+    sheet = _Sheet(path, columns, [line for line, _ in rows], delimiter == ";" and _has_decimal_commas(path, cells))
     counted = list(named) == [str(place) for place in range(len(named))]  # pandas' own names
     if not counted and all(math.isfinite(sheet.number(name)) for name in named):
         raise InputError(f"{path} starts with numbers, so it has no header; add a first line that names the columns")
     return sheet
+
+
+def _has_decimal_commas(path: Path, cells: list[str]) -> bool:
+    """For a table with semicolons, as spreadsheets save it where the comma is the decimal mark."""
+    if any(re.fullmatch(r"[-−+]?[\d.]*,\d+([eE][-+]?\d+)?", cell) for cell in cells):
+        return True
+    dotted = [cell for cell in cells if re.fullmatch(r"[-−+]?\d*\.[\d.]+", cell)]
+    if dotted and all(re.fullmatch(r"[-−+]?[1-9]\d{0,2}(\.\d{3})+", cell) for cell in dotted):
+        raise InputError(
+            f"{path}: does the point in {dotted[0]} part thousands? Drop it if so, or else part cells by commas"
+        )
+    return False
 
 
 def by_column(factors: Mapping[str, float], columns: list[str] | None) -> list[float]:

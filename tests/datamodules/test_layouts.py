@@ -79,6 +79,8 @@ SAVED = {
     "as Unicode text": TABLE.replace(",", "\t").encode("utf-16"),
     "with decimal commas": TABLE.replace(",", ";").replace(".", ",").encode(),
     "with semicolons": TABLE.replace(",", ";").encode(),
+    "with Excel's hint": ("sep=;\n" + TABLE.replace(",", ";")).encode(),
+    "with a minus sign": TABLE.replace("-", "−").encode(),
     "on an old Mac": TABLE.replace("\n", "\r").encode(),
     "by hand": ("\n" + TABLE.replace(",", " , ").replace("\n", " \n\n")).encode(),
     "with empty columns": TABLE.replace("\n", ",,\n").encode() + b",,,,",
@@ -108,6 +110,9 @@ def test_a_table_however_it_is_saved(tmp_path, way):
         ("1.5,2\n3,4\n", None, "no header"),
         ("a;b\n1.234,5;2,5\n", None, "not a number like 1234,5"),
         ("a,b\n1,0.5\n", "b", "--tolerance"),
+        ("a;b\n52.000;7\n", None, "52.000 part thousands"),
+        ("a,b\n1,cat\n2,Cat.\n", "b", "'Cat.' and 'cat' may be one class"),
+        ("Sales\na,b\n1,2\n", None, "lines above the header"),
         ("a,b\n", None, "no rows"),
     ],
 )
