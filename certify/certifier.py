@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, first_run
 from certlight.certify.results.records import Record
-from certlight.certify.samples import check_not_binary, check_range, per_input, pixels
+from certlight.certify.samples import as_tensor, check_not_binary, check_range, per_input, pixels
 from certlight.certify.settings import Settings
 from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.certify.wrappers import prepared
@@ -42,16 +41,16 @@ class Certifier(Settings, ABC):
         Args:
             model: It may end in a softmax, give a single logit, or hold its logits in a dict or a tuple.
             x: A batch of samples of any shape, within `range`. uint8 stands for pixels in [0, 1].
-            y: Their classes. Without, the model's own predictions are certified.
+            y: Their classes, as positions among the logits. Without, the model's own predictions are certified.
             indices: The samples' positions in their data set: 0, 1, … by default.
             progress: Whether to show a bar on standard error.
         """
-        check_not_binary(x := torch.as_tensor(x))
+        check_not_binary(x := as_tensor("x", x))
         return in_order(self.stream(model, x, y, indices), len(x), self.method if progress else None)
 
     def stream(self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None) -> Iterator[Record]:
         """Like calling the certifier, but yields each record as soon as it is known, in any order."""
-        x, y = torch.as_tensor(x), torch.as_tensor(y) if y is not None and self.classifies else None
+        x, y = as_tensor("x", x), as_tensor("y", y) if y is not None and self.classifies else None
         indices = range(len(x)) if indices is None else [int(index) for index in indices]
         if (y is not None and y.shape != (len(x),)) or len(indices) != len(x):
             labels = "no labels" if y is None else f"labels of shape {tuple(y.shape)}"

@@ -90,7 +90,7 @@ class _Loaded(nn.Module):
     def input_shape(self) -> tuple[int, ...]:
         return sample_shape(tuple(self.file.size))
 
-    @property
+    @cached_property
     def class_names(self) -> list[str] | None:
         return onnx_reader.class_names(self.file.proto)
 
@@ -105,11 +105,15 @@ class _Loaded(nn.Module):
         return (vars(self)["_logits"] or self).to(next(self.buffers(), torch.empty(0)).device)
 
     def _cut(self) -> nn.Module | None:
-        if not (logits := onnx_reader.logits_only(self.file.proto)):
+        if not (found := onnx_reader.logits_only(self.file.proto)):
             return None
-        file = OnnxFile(logits, self.file.name, batched=self.file.size[0] == 1)
+        file, last = OnnxFile(found[0], self.file.name, batched=self.file.size[0] == 1), found[1]
         x = torch.rand(1, *(side or 32 for side in self.input_shape), generator=torch.Generator().manual_seed(0))
-        if not _are_probabilities(self.file.outputs(x), file(x).double(), self.file.batch):
+        logits = file(x).double()
+        if last == "Sigmoid" and logits.numel() > 1:  # several could all reach 1, and tie
+            return None
+        # A linear classifier's label is that of its largest score, whatever it reports beside it.
+        if last != "LinearClassifier" and not _are_probabilities(self.file.outputs(x), logits, self.file.batch):
             return None
         model = _module(file)
         model.squashed = True
@@ -166,18 +170,24 @@ class OpaqueOnnxModel(Opaque, _Loaded):
         self.file, self.refusal = file, f"{file.name}: {refusal}"
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(self.file.proto.graph.output) > 1:
+        if len(self.file.proto.graph.output) == 1:
+            return self.file(x).to(x.dtype)
+        # A classifier from scikit-learn gives its label first. A vote needs no more than that.
+        parts = x.split(self.file.batch or len(x))
+        labels = [str(label) for part in parts for label in np.ravel(self.file.outputs(part)[0])[: len(part)].tolist()]
+        position = {name: place for place, name in enumerate(self.class_names or ())}
+        if set(labels) - position.keys():
             raise UnsupportedError(self.refusal)
-        return self.file(x).to(x.dtype)
+        return torch.eye(len(position))[[position[label] for label in labels]].to(x)
 
 
 def _are_probabilities(outputs: list[Any], logits: Tensor, batch: int) -> bool:
-    """Whether the first sample's row of some output is the softmax of `logits`, or the sigmoid of z or (−z, z)."""
+    """Whether the first sample's row of some output is the softmax of `logits`, or the sigmoid of a single one."""
     chances = torch.cat([logits.new_zeros(1, 1), logits], 1).softmax(1) if logits.numel() == 1 else logits.softmax(1)
     forms = [
         chances[0],
         chances[0].log(),
-        logits.sigmoid()[0] if logits.numel() == 1 or logits.sum() == 0 else chances[0],
+        logits.sigmoid()[0] if logits.numel() == 1 else chances[0],
     ]
     for output in outputs:
         row = list(output[0].values()) if isinstance(output, list) else output.reshape(batch or 1, -1)[0]  # or ZipMap

@@ -3,10 +3,11 @@
 from math import inf, prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from certlight.certify.errors import InputError
+from certlight.certify.errors import InputError, first_line
 from certlight.certify.settings import PIXELS
 
 
@@ -14,6 +15,20 @@ def pixels(x: Tensor, device: torch.device) -> Tensor:
     """Samples as float32 on `device`. uint8 stands for pixels in [0, 1]."""
     x = x.detach().to(device)
     return x / 255 if x.dtype == torch.uint8 else x.float()
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    """From a tensor, an array, a data frame or lists."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        return torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold only numbers, in rows of one length ({first_line(error)[:60]})") from None
+
+
+def has_8_bits(x: Tensor) -> bool:
+    return bool(((x * 255).round() / 255 - x).abs().max() < 1e-5)
 
 
 def check_range(x: Tensor, limits: tuple[float, float] | None) -> None:
@@ -62,7 +77,7 @@ def per_input(name: str, values: Any, x: Tensor) -> Tensor:
 def unnormalised(x: Tensor, mean: Any, std: Any, limits: tuple[float, float] | None) -> Tensor:
     """The samples from which a loader made `x`. Rounding is undone at the range's ends, and for 8-bit images."""
     x = x.double() * per_input("std", 1 if std is None else std, x) + per_input("mean", mean or 0, x)
-    if limits == PIXELS and ((x * 255).round() / 255 - x).abs().max() < 1e-5:
+    if limits == PIXELS and has_8_bits(x):
         return (x * 255).round().float() / 255
     inside = x.clamp(*limits) if limits else x
     return (inside if torch.allclose(inside, x, rtol=1e-5, atol=1e-5) else x).float()

@@ -20,6 +20,7 @@ Arithmetic = Literal["float32", "real"]
 Radii = float | Sequence[float] | None
 Span = Sequence[float] | None
 PIXELS = (0.0, 1.0)
+_ENDLESS = 2.0**127  # stands for an infinite end of a range
 
 # What a field's metadata can say.
 UNRECORDED = {"recorded": False}  # it does not bear on the results
@@ -55,7 +56,10 @@ class Settings:
     proves: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        self.limits = None if self.range is None or self.range == "none" else _limits(self.range)
+        unlimited = self.range is None or (isinstance(self.range, str) and self.range == "none")
+        self.limits = None if unlimited else _limits(self.range)
+        if self.limits and max(map(abs, self.limits)) >= _ENDLESS:
+            self.range = self.limits  # JSON has no infinity
         for name, least in (("eps_scale", 0.0), ("mean", -inf), ("std", 1e-38)):
             setattr(self, name, _numbers(name, getattr(self, name), least))
 
@@ -103,9 +107,10 @@ def _plain(value: Any) -> Any:
 
 
 def _limits(ends: Any) -> tuple[float, float]:
-    if not _is_pair(ends := _plain(ends)) or not -1e38 < ends[0] < ends[1] < 1e38:
+    if not _is_pair(ends := _plain(ends)) or not ends[0] < ends[1]:
         raise InputError(f"range must be a low and a high number, such as 0 255, or none; got {ends}")
     # Widened to the nearest float32, where that lies outside: a sample on an end of the range is such a number.
+    ends = [min(max(end, -_ENDLESS), _ENDLESS) for end in ends]
     low, high = array("f", ends)
     return min(low, float(ends[0])), max(high, float(ends[1]))
 

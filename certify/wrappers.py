@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from certlight.certify.errors import UnsupportedError
-from certlight.certify.graph.modules import GraphModule, dtype_of, is_its_graph, trying
+from certlight.certify.graph.modules import GraphModule, dtype_of, first_run, is_its_graph, trying
 from certlight.certify.graph.tracer import trace
 from certlight.certify.samples import per_input
 from certlight.certify.settings import Arithmetic
@@ -48,7 +48,22 @@ def prepared(model: nn.Module, x: Tensor, mean: Any = None, std: Any = None, *, 
     output = pick(result) if pick else result
     skipped = squashes.final(output) if classifies else None
     after = with_zero if classifies and output.numel() == 1 else None
-    return wrapped(model, example, before, pick, skipped, after)
+    result = wrapped(model, example, before, pick, skipped, after)
+    if after and not getattr(result, "squashed", False):
+        _check_is_logit(result, example)
+    return result
+
+
+def _check_is_logit(model: nn.Module, x: Tensor) -> None:
+    """A probability that was taken for a logit would give one class everywhere, and with it every certificate."""
+    noise = torch.randn((12, *x.shape[1:]), generator=torch.Generator().manual_seed(0)).to(x)
+    steps = noise * (1 + x.abs()) * x.new_tensor([0.3, 3, 100]).repeat(4).view(-1, *[1] * (x.dim() - 1))
+    outputs = first_run(model, torch.cat([x, x + steps, x - steps]))[:, 1].nan_to_num()
+    if 0 <= outputs.min() <= outputs.max() <= 1 or -0.01 < outputs.max() <= 0:
+        raise UnsupportedError(
+            "the network's single output never changes its sign, and looks like a probability or its logarithm; "
+            "return the logit, or end in a plain sigmoid, or return a logit for each of the two classes"
+        )
 
 
 def wrapped(
@@ -85,6 +100,8 @@ def with_zero(outputs: Tensor) -> Tensor:
 
 
 class _Wrapped(nn.Module):
+    unnamed = True  # messages name the user's layers, and not this
+
     def __init__(
         self, model: nn.Module, before: Step | None, pick: Step | None, skipped: int | None, after: Step | None
     ) -> None:
@@ -134,9 +151,9 @@ class _Squashes(TorchFunctionMode):
         """The turn of the call that gave `output` for one sample, if it kept the order of the classes."""
         for turn, (name, logits, result) in enumerate(self._calls):
             if result.data_ptr() == output.data_ptr() and result.numel() == output.numel() and not result._version:
-                expected = _SQUASHES[name](logits.reshape(1, -1))
-                single = name != "sigmoid" and output.numel() == 1
-                return turn if torch.allclose(result.reshape(1, -1), expected) and not single else None
+                expected = _SQUASHES[name](logits.reshape(1, -1)).to(result.dtype)
+                blunt = result.element_size() < 4 or (name != "sigmoid" and output.numel() == 1)
+                return turn if torch.allclose(result.reshape(1, -1), expected) and not blunt else None
         return None
 
 
@@ -160,6 +177,7 @@ def _picker(model: nn.Module, x: Tensor, result: Any) -> Step:
         with torch.enable_grad():
             parts = _parts(model(x.clone().requires_grad_().clone()))
             keys = [key for key in keys if all(_follows(parts[key], parts[other]) for other in keys if other != key)]
+        keys = [key for key in keys if parts[key].numel() > 1]  # one number could be a logit, or a confidence
     if len(keys) != 1:
         held = ", ".join(f"{key}: {tuple(part.shape)}" for key, part in parts.items()) or "no tensor of numbers"
         raise UnsupportedError(

@@ -95,13 +95,15 @@ def _samples(x: np.ndarray, name: str, raw: bool) -> Tensor:
         raise InputError(f"{name} has shape {x.shape}; give at least one sample: rows, or images as NCHW, NHWC or NHW")
     if x.dtype.kind not in "fiub":
         raise InputError(f"{name} has type {x.dtype}; give numbers, such as uint8 or floats in [0, 1]")
-    if x.ndim == 2 and not raw and (shape := _square(x.shape[1])):
+    if raw:
+        return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
+    if x.ndim == 2 and (shape := _square(x.shape[1])):
         x = x.reshape(-1, *shape)
     elif x.ndim == 3:
         x = x[:, None]
     elif x.ndim == 4 and x.shape[1] not in CHANNELS and (x.shape[3] in CHANNELS or x.shape[3] < min(x.shape[1:3])):
         x = x.transpose(0, 3, 1, 2)
-    return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32 if raw else _pixel_type(x, name)))
+    return torch.from_numpy(np.ascontiguousarray(x, dtype=_pixel_type(x, name)))
 
 
 def _pixel_type(x: np.ndarray, name: str) -> type:

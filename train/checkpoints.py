@@ -34,7 +34,7 @@ class Checkpoint:
         sigma, noise: What it was trained with.
         data: The run's data module: its `class_path` and `init_args`, and under `data` a name for it.
         trained_on: What `ImageData` recorded of the training images.
-        arguments: What the network's class was given.
+        built_by: The `class_path` of the network's class or function, and its arguments.
     """
 
     network: nn.Module
@@ -44,7 +44,7 @@ class Checkpoint:
     data: dict[str, Any] | None = None
     trust: bool = False
     trained_on: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)
+    built_by: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: str | Path, trust: bool = False) -> Any:
@@ -131,7 +131,7 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.
     if data := config.get("data"):
         data = data | {"data": data["init_args"]["source"] if data["class_path"] in OWN_DATA else data["class_path"]}
     training = run.get("sigma"), run.get("noise"), data, trust, trained_on(saved)
-    return Checkpoint(module.eval(), tracked, *training, {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})})
+    return Checkpoint(module.eval(), tracked, *training, dict(spec))
 
 
 def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None, trust: bool) -> dict[str, Any]:
@@ -185,6 +185,12 @@ def _load_weights(path: str | Path, module: nn.Module, saved: Mapping) -> None:
                 f"{path} holds several such networks ({', '.join(prefixes)}); name the whole module's class"
             )
         if prefixes:
+            if others := [key for key in state if not key.startswith(prefixes[0])]:
+                warnings.warn(
+                    f"{path} holds {', '.join(others)[:100]} beside the network; if that is preprocessing, name the "
+                    "whole module's class, or give mean and std",
+                    stacklevel=2,
+                )
             state = {
                 key.removeprefix(prefixes[0]): value for key, value in state.items() if key.startswith(prefixes[0])
             }

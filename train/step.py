@@ -15,11 +15,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import first_run
 from certlight.certify.graph.passes import folded
 from certlight.certify.graph.tracer import trace
 from certlight.certify.graph.values import Interval
 from certlight.certify.samples import check_range, per_input
 from certlight.certify.settings import PIXELS, Settings
+from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.schedules import Ramp
 
 
@@ -118,10 +120,13 @@ class Term:
         if strange := domain.keys() - {"range", "eps_scale"}:
             raise InputError(f"a loss takes range and eps_scale, but not {min(strange)}; normalise inside the network")
         settings = Settings(**domain)
+        x = x / 255 if x.dtype == torch.uint8 else x
         if not self._checked:  # only once, since it waits for the device
             check_range(x, settings.limits)
+            with torch.no_grad(), torch.autocast(x.device.type, enabled=False), eval_mode(network):
+                check_labels(class_numbers(y), first_run(network, x[:1]).numel())
             self._checked = True
-        loss = self.loss(Step(network, x / 255 if x.dtype == torch.uint8 else x, y, epoch, settings))
+        loss = self.loss(Step(network, x, y, epoch, settings))
         return x.new_zeros((), dtype=torch.float32) if loss is None else self.weight * loss
 
     def initialise(self, network: nn.Module) -> None:

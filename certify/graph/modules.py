@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 
 import torch
@@ -73,6 +73,7 @@ def trying(x: Tensor) -> Iterator[None]:
     except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
         raise InputError(
             f"the network does not turn inputs of shape {tuple(x.shape[1:])} into logits: {first_line(error)}"
+            + "; if it is made for another size, resize the images (--resize)" * (x.dim() == 4)
         ) from error
 
 
@@ -109,7 +110,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
     precisions = [(kernel, kernel.fp32_precision) for kernel in kernels]
     try:
-        model.eval()
+        with suppress(NotImplementedError):  # a program from torch.export has its mode built in
+            model.eval()
         for kernel in kernels:
             kernel.fp32_precision = "ieee"
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False):

@@ -16,6 +16,7 @@ from certlight.certify.graph.tracer import Refusal
 
 _UNFOLDABLE = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_PASSING = ("Identity", "Flatten", "Reshape", "Squeeze", "Normalizer", "ZipMap")
 _SQUASHES = ("Softmax", "LogSoftmax", "Sigmoid")
 
 
@@ -50,7 +51,8 @@ def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
     """The output for one sample `x` at the input named `first`, though the file may take a `batch` of them."""
-    values, varying = {t.name: _tensor(t) for t in proto.graph.initializer} | {first: x}, {first}
+    values, varying = {first: x}, {first}
+    values |= {t.name: _tensor(t) for t in proto.graph.initializer if t.data_type != onnx.TensorProto.STRING}
     for node in _needed(proto.graph):
         kind, constant = node.op_type, varying.isdisjoint(node.input)
         what = f"operator {kind}" + (f" (node {node.name!r})" if node.name else "")
@@ -76,29 +78,32 @@ def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
     return values[proto.graph.output[0].name]
 
 
-def logits_only(proto: onnx.ModelProto) -> onnx.ModelProto | None:
-    """The file up to a classifier's final softmax or sigmoid, if it has one. The caller checks that by running both."""
+def logits_only(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, str] | None:
+    """The file up to a classifier's last step, and that step's operator, if it keeps the order of the classes."""
     found = {node.output[0]: node for output in proto.graph.output for node in _final_squash(proto.graph, output.name)}
     if len(found) != 1:
         return None
     (node,) = found.values()
     if node.op_type in _SQUASHES:
-        return ending_at(proto, node.input[0])
+        return ending_at(proto, node.input[0]), node.op_type
     cut = ending_at(proto, node.output[1])
     for attribute in (a for a in cut.graph.node[-1].attribute if a.name == "post_transform"):
         attribute.s = b"NONE"
-    return cut
+    return cut, node.op_type
 
 
 def _final_squash(graph: onnx.GraphProto, name: str) -> Iterator[onnx.NodeProto]:
     """Goes back through what keeps the order of the classes."""
     for node in (node for node in graph.node if name in node.output):
-        if node.op_type in (*_SQUASHES, "LinearClassifier"):
+        to = next((attribute.i for attribute in node.attribute if attribute.name == "to"), None)
+        if node.op_type == "LinearClassifier" or node.op_type in _SQUASHES:
             yield node
-        elif node.op_type in ("Identity", "Cast", "Flatten", "Reshape", "Squeeze", "Normalizer", "ZipMap"):
+        elif node.op_type in _PASSING or to in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
             yield from _final_squash(graph, node.input[0])
         elif node.op_type == "Concat" and len(node.input) == 2:  # scikit-learn's (1 − p, p)
-            yield from _final_squash(graph, node.input[1])
+            first, p = node.input
+            if any(other.op_type == "Sub" and (other.output[0], other.input[1]) == (first, p) for other in graph.node):
+                yield from _final_squash(graph, p)
 
 
 def ending_at(proto: onnx.ModelProto, value: str) -> onnx.ModelProto:

@@ -48,7 +48,7 @@ def _name(function: Any) -> str:
 def _place() -> str:
     """The innermost module that is running, and its name in the outermost."""
     selves = (info.frame.f_locals.get("self") for info in inspect.stack(0) if info.function == "forward")
-    modules = [module for module in selves if isinstance(module, nn.Module)]
+    modules = [module for module in selves if isinstance(module, nn.Module) and not hasattr(module, "unnamed")]
     if not modules:
         return "the network"
     name = next((name for name, module in modules[-1].named_modules() if module is modules[0]), "")

@@ -12,6 +12,8 @@ from torch import Tensor
 from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Form, Interval
 from certlight.certify.regions.base import Budget, Region, batch_of
+from certlight.certify.samples import per_input
+from certlight.certify.settings import Settings
 
 
 class Ball(Region):
@@ -22,7 +24,7 @@ class Ball(Region):
         eps: One radius, or one for each sample.
         norm: `inf`, `2` or `1`.
         range: Where inputs lie, or None for no limit.
-        eps_scale: A factor for each input, which broadcasts to one sample. 0 fixes the input.
+        eps_scale: A factor for each input, or for each channel. 0 fixes the input.
     """
 
     def __init__(
@@ -34,10 +36,11 @@ class Ball(Region):
         range: tuple[float, float] | None = (0, 1),
         eps_scale: Any = None,
     ) -> None:
-        x, self.norm = batch_of("x", x), float(norm)
+        x, range = batch_of("x", x), Settings(range=range).limits
         eps = torch.as_tensor(eps, dtype=x.dtype, device=x.device)
-        scale = torch.as_tensor(1 if eps_scale is None else eps_scale, dtype=x.dtype, device=x.device)
-        if self.norm not in (1, 2, inf) or eps.shape not in ((), (len(x),)):
+        scale = per_input("eps_scale", 1 if eps_scale is None else eps_scale, x)
+        self.norm = {"inf": inf, "2": 2, "1": 1}.get(str(norm).removesuffix(".0"), 0)
+        if not self.norm or eps.shape not in ((), (len(x),)):
             raise InputError("a ball has the norm inf, 2 or 1, and one eps for each sample; see also eps_scale")
         self.radius = eps.expand(len(x))
         box = Interval.around(x, _each(self.radius, x) * scale, range)

@@ -6,13 +6,13 @@ from copy import copy
 from math import inf
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Batch, Form, Interval
+from certlight.certify.samples import as_tensor
 
 
 class Budget(NamedTuple):
@@ -101,7 +101,7 @@ class Region(Batch):
 
 def batch_of(name: str, values: Any) -> Tensor:
     """A user's numbers, unchanged, as float64. Only uint8 is scaled, to [0, 1]."""
-    x = values.detach() if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
+    x = as_tensor(name, values)
     if x.dim() < 2:
         raise InputError(f"{name} has shape {tuple(x.shape)}; give a batch, with one row or image for each sample")
     if not (x.double().abs() <= torch.finfo(torch.float32).max).all():

@@ -28,7 +28,7 @@ from certlight.certify.specs.label import Label
 from certlight.certify.specs.within import Within
 
 _GROUP = 512  # samples that go through their rounds of ε together
-_FARTHEST = 1e6
+_FARTHEST = 1e6  # where a search for a radius ends, if the range does not end it
 
 _Asked = dict[int, tuple[float, float]]  # by a sample's row: its ε, and its seconds
 
@@ -57,8 +57,14 @@ class Verifier(ExactSettings, Certifier):
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_range = self.norm == "inf" and self.limits and self.eps_scale is None
-        most = self.limits[1] - self.limits[0] if self.limits and whole_range else _FARTHEST
-        eps = 0.0 if self.relights else most if self.eps is None and self.objective == "radius" else self.eps
+        most = self.limits[1] - self.limits[0] if self.limits and whole_range else 1e30
+        eps = (
+            0.0
+            if self.relights
+            else min(most, _FARTHEST)
+            if self.eps is None and self.objective == "radius"
+            else self.eps
+        )
         self.eps = self.sizes = Sizes(eps, most, "0.1 or 2/255")
         if not self.sizes:
             raise InputError(f"eps must be given, in the inputs' units from 0 to {most:g}, such as 0.1 or 2/255")

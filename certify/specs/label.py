@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certlight.certify.errors import InputError
+from certlight.certify.samples import as_tensor
 from certlight.certify.specs.base import Clauses, Specification
 
 
@@ -37,7 +38,7 @@ class Label(Specification):
 
 
 def class_numbers(y: Any) -> Tensor:
-    y = torch.as_tensor(y)
+    y = as_tensor("y", y)
     if y.dim() != 1 or (len(y) and (y.is_floating_point() or y.long().min() < 0)):
         raise InputError("labels must be class numbers: one integer from 0 for each sample")
     return y.long()

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from certlight.certify.errors import InputError
+from certlight.certify.samples import as_tensor
 from certlight.certify.specs.base import Clauses, Specification
 
 
@@ -14,14 +13,14 @@ class Within(Specification):
     """Each sample's outputs stay between `low` and `high`. To touch an end is no certificate, and no counterexample.
 
     Args:
-        low: One row for each sample, with an entry for each output; for one output, a number will do. −∞ is no limit.
+        low: One row for each sample, with an entry for each output; with one output, one number. −∞ is no limit.
         high: Likewise, or anything that broadcasts with `low`. ∞ is no limit.
     """
 
     def __init__(self, low: Any, high: Any) -> None:
-        low, high = (end if isinstance(end, Tensor) else torch.tensor(np.asarray(end)) for end in (low, high))
+        low, high = as_tensor("low", low), as_tensor("high", high)
         try:
-            ends = torch.broadcast_tensors(low.detach().double(), high.detach().double().to(low.device))
+            ends = torch.broadcast_tensors(low.double(), high.double().to(low.device))
             self.low, self.high = (end.reshape(len(end), -1) for end in ends)
         except (RuntimeError, TypeError):
             shapes = f"{tuple(low.shape)} and {tuple(high.shape)}"

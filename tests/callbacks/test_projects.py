@@ -39,6 +39,10 @@ class Data(L.LightningDataModule):
     def loader(self):
         return DataLoader(TensorDataset((X - 0.5) / 0.25, torch.arange(6) // 3), 3)
     train_dataloader = val_dataloader = test_dataloader = loader
+
+class Pixels(L.LightningDataModule):
+    def test_dataloader(self):
+        return DataLoader(TensorDataset(X, torch.arange(6) // 3), 3)
 """
 NORMALISED = {"mean": (0.5,), "std": (0.25,)}
 
@@ -102,3 +106,17 @@ def test_a_monitor_is_checked(fit):
 def test_the_subset_has_the_very_pixels_that_the_loader_normalised(fit):
     fit(callback := ExactCertification(0.1, **NORMALISED))
     assert torch.equal(callback._subset.x[:, 0, 0, 0], torch.arange(0, 256, 51) / 255)
+
+
+@pytest.mark.parametrize("data", ["project.Data", "project.Pixels"])
+def test_certify_keeps_each_callbacks_settings_together(fit, cli, data):  # noqa: F811
+    others = [{"eps": 0.4, "eps_scale": [0, 1, 1, 1]}, {"eps": 0.4, "tolerance": 9}, {"brightness": (-0.1, 0.1)}]
+    smoothing = SmoothingCertification(0.25, eps_scale=[0, 1, 1, 1], range=None, **NORMALISED)
+    fit(*(ExactCertification(**options, **NORMALISED) for options in ({"eps": 0.2}, *others)), smoothing)
+    cli("certify", "best.ckpt", "--network", "project.Model", "--data", data, "--out", "out")
+    methods = json.loads(Path("out/summary.json").read_text())["methods"]
+    assert [(row["radius"], row["certified"]) for row in methods["exact"]["totals"]["by_radius"]] == [(0.2, 4)]
+    assert (
+        not methods["exact"]["settings"].keys() & {"eps_scale", "range"}
+        and methods["smoothing"]["settings"]["eps_scale"]
+    )

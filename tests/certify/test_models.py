@@ -46,6 +46,7 @@ class Ending(nn.Module):
 ENDS = {
     "softmax": lambda z, _: z.softmax(-1),
     "log-softmax": lambda z, _: F.log_softmax(z, dim=1).view(-1, 2),
+    "softmax in float64": lambda z, _: z.softmax(1, torch.float64),
     "one logit": lambda z, _: z[:, 1:] - z[:, :1],
     "one squeezed logit": lambda z, _: (z[:, 1] - z[:, 0]).squeeze(),
     "sigmoid": lambda z, _: torch.sigmoid(z[:, 1] - z[:, 0]),
@@ -82,6 +83,8 @@ def test_endings_of_an_onnx_file(tmp_path, end):
     ("end", "message"),
     [
         (lambda z, h: (z, 2 * h), r"0: \(1, 2\), 1: \(1, 3\).*key logits"),
+        (lambda z, _: (z, z.amax(1)), "is not clear"),
+        (lambda z, _: z.softmax(1, torch.float16), "Ending uses softmax"),
         (lambda z, _: z.softmax(0), "softmax"),
         (lambda z, _: -z.softmax(1), "softmax"),
         (lambda z, _: z.softmax(1).neg_(), "softmax"),
@@ -91,6 +94,15 @@ def test_endings_of_an_onnx_file(tmp_path, end):
 def test_an_ending_that_may_change_the_class_is_refused(end, message):
     with pytest.raises(InputError, match=message):
         Verifier(0.1)(Ending(end), X, Y)
+
+
+@pytest.mark.parametrize(
+    "squash", [lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6), torch.special.expit, F.logsigmoid, lambda z: z.clamp(0, 1)]
+)
+@pytest.mark.parametrize("certifier", [Verifier, Smoothing])
+def test_a_probability_is_not_taken_for_a_logit(certifier, squash):
+    with pytest.raises(InputError, match="looks like a probability"):
+        certifier(0.1)(Ending(lambda z, _: squash(z[:, 1:] - z[:, :1])), X)
 
 
 @pytest.mark.parametrize("certifier", [Verifier, Lipschitz])
@@ -154,6 +166,14 @@ def test_smoothing_takes_what_only_onnx_runtime_can_run(tmp_path, shape):
         Verifier(0.1)(model, X, Y)
 
 
+@pytest.mark.parametrize("cast", [False, True])
+def test_an_ending_that_can_round_to_a_tie_is_not_left_out(tmp_path, cast):
+    last = [node("Softmax", ["z"], ["p"]), node("Cast", ["p"], ["h"], to=10), node("Cast", ["h"], ["y"], to=1)]
+    nodes = [node("Add", ["x", "b"], ["z"]), *(last if cast else [node("Sigmoid", ["z"], ["y"])])]
+    with pytest.raises(InputError, match="not supported"):
+        Verifier(0.1)(save(tmp_path, nodes, (1, 2), b=np.float32([-40, 40])), X, Y)
+
+
 def test_several_outputs(tmp_path):
     nodes = [node("Neg", ["x"], ["other"]), node("Relu", ["x"], ["logits"]), node("Relu", ["x"], ["y"])]
     assert_true_results(save(tmp_path, nodes, (1, 2), ["other", "logits"]))
@@ -186,3 +206,17 @@ def test_a_pipeline_from_scikit_learn(tmp_path, kind, classes, zipmap):
     broken = [record for record in records if record.verdict == "falsified"]
     assert broken and any(record.verdict == "certified" for record in records)
     assert all(pipeline.predict([record.counterexample]) != record.label for record in broken)
+
+
+@pytest.mark.parametrize("kind", ["MLPClassifier", "RidgeClassifier", "RandomForestClassifier", "SVC"])
+def test_smoothing_takes_any_classifier_from_scikit_learn(tmp_path, kind):
+    from skl2onnx import to_onnx as convert
+    from sklearn.utils import all_estimators
+
+    names = np.array(["no", "yes"])[np.arange(60) % 2]
+    x = (4 * np.eye(2)[np.arange(60) % 2] + np.random.default_rng(0).normal(size=(60, 2)) / 2).astype(np.float32)
+    estimator = dict(all_estimators("classifier"))[kind](random_state=0).fit(x, names)
+    onnx.save(convert(estimator, x[:1]), tmp_path / "net.onnx")
+    model = certlight.load(tmp_path / "net.onnx")
+    records = Smoothing(0.1, n=100, range=None)(model, x[:6])
+    assert [model.class_names[record.prediction] for record in records] == names[:6].tolist()

@@ -91,6 +91,7 @@ class Job:
         self.certifiers = methods.choose_certifiers(self.args.method, self.given, self.inputs)
         for certifier in self.certifiers:
             stack.enter_context(certifier).check(self.inputs.network, self.inputs.x, self.inputs.y)
+        self.inputs.check_classes()
         return self.inputs.fingerprint(self._settings())
 
     def _settings(self) -> dict[str, dict[str, Any]]:

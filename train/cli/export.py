@@ -12,6 +12,7 @@ from certlight.train.cli import importing
 from certlight.train.cli.options import add_model_and_data
 from certlight.train.cli.parsing import Parser, number
 
+_OTHER_INPUTS = {"range", "eps_scale", "tolerance"}
 TIMEOUT = 300  # instances.csv must name one
 
 
@@ -73,7 +74,7 @@ def main(argv: list[str]) -> None:
     x = pixels(inputs.x, CPU)
     files = {network: to_onnx(inputs.network, x)}
     if queries:
-        if inputs.y is None or inputs.domain:
+        if inputs.y is None or inputs.defaults or any(_OTHER_INPUTS & e["settings"].keys() for e in inputs.run.tracked):
             raise InputError("queries are written only for labelled images in [0, 1], with no mean, std or eps_scale")
         classes, listing = first_run(inputs.network, x[:1]).numel(), io.StringIO()
         check_labels(inputs.y, classes)

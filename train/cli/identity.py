@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.train.checkpoints import Checkpoint, is_onnx
+from certlight.train.classes import resolve
 
 _LIBRARIES = {
     "torch",
@@ -53,11 +54,14 @@ def _identity(network: nn.Module) -> Iterable[str | Tensor]:
 
 
 def _options(checkpoint: Checkpoint) -> Iterable[str]:
-    """What `_identity` misses: the class's arguments, options that a layer does not print, and functions as attributes.
+    """What `_identity` misses: how the network was built, options that layers do not print, and their functions.
 
     This is a hash of its own, so that folders of format 1, which lack it, still open.
     """
-    yield json.dumps(checkpoint.arguments, sort_keys=True, default=_printed)
+    spec = checkpoint.built_by
+    yield json.dumps({**spec.get("init_args", {}), **spec.get("dict_kwargs", {})}, sort_keys=True, default=_printed)
+    if spec and (home := resolve(spec["class_path"]).__module__).split(".")[0] not in _LIBRARIES:
+        yield inspect.getsource(sys.modules[home])
     for module in checkpoint.network.modules():
         for name, value in sorted(vars(module).items()):
             plain = isinstance(value, int | float | str | tuple | None) and not name.startswith("_")

@@ -16,10 +16,12 @@ from torch import Tensor
 
 from certlight.certify.certifier import Certifier
 from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, first_run
 from certlight.certify.results.records import NEW_SETTINGS, Record
-from certlight.certify.samples import per_input, pixels, unnormalised
+from certlight.certify.samples import has_8_bits, per_input, pixels, unnormalised
 from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.solvers.pool import fair_share
+from certlight.certify.wrappers import prepared
 from certlight.datamodules.reading import NO_LABEL, Reading, height_and_width
 from certlight.datamodules.rows import by_column
 from certlight.train.checkpoints import Checkpoint, is_onnx, load, load_checkpoint
@@ -41,7 +43,8 @@ class Inputs:
         x: The samples, in the layout that the network takes.
         y: Their labels, if they have any.
         indices: Their positions in the split, ascending.
-        domain: The settings that all methods share, in the layout of `x`.
+        defaults: What the model and the data imply for the settings that all methods share.
+        domain: Those of them that were given, in the layout of `x`.
         model, data: What `summary.json` says of them.
     """
 
@@ -50,6 +53,7 @@ class Inputs:
         run: Checkpoint,
         test: TestData,
         indices: list[int],
+        defaults: dict[str, Any],
         domain: dict[str, Any],
         model: dict[str, Any],
         data: dict[str, Any],
@@ -60,13 +64,25 @@ class Inputs:
         self._rows = {index: row for row, index in enumerate(indices)}
         places = torch.arange(test.x[0].numel()).view(test.x[:1].shape)
         self._back = fit(places).flatten().argsort().view(test.x[0].shape).numpy()
-        self.domain = dict(domain)
+        self.defaults, self.domain = defaults, dict(domain)
         if not torch.equal(fit(places), places):
             for name in domain.keys() - {"range"}:
                 self.domain[name] = fit(per_input(name, domain[name], test.x).expand_as(places))[0]
 
     def image(self, index: int) -> np.ndarray:
         return pixels(self._images[self._rows[index]], CPU).numpy()
+
+    def check_classes(self) -> None:
+        """Names that were numbered in sorted order are numbered wrongly if a table lacks one."""
+        if self.y is not None and self.data.get("columns") and (names := self.data["classes"]):
+            with evaluating(network := at_least_float32(self.network)):
+                example = pixels(self.x[:1], device_of(network))
+                outputs = first_run(prepared(network, example, classifies=True), example).numel()
+            if len(names) != outputs:
+                raise InputError(
+                    f"the table has {len(names)} of the network's {outputs} classes ({', '.join(names)[:200]}), "
+                    "so it is not clear which they are; write class numbers in their place, counted from 0"
+                )
 
     def stream(self, certifier: Certifier, indices: list[int]) -> Iterator[Record]:
         """Records for some of the samples, with counterexamples in the data set's layout."""
@@ -114,40 +130,65 @@ def _load_model(args: Namespace) -> Checkpoint:
 def load_inputs(args: Namespace, given: dict[str, Any], device: torch.device) -> Inputs:
     """`given` are the methods' options, some of which bear on how the data is read."""
     checkpoint = _load_model(args)
-    tracked = {key: value for entry in checkpoint.tracked[::-1] for key, value in entry["settings"].items()}
-    domain = {key: value for key, value in (tracked | given).items() if key in _DOMAIN}
+    domain = {key: value for key, value in given.items() if key in _DOMAIN}
     raw = Settings(range=domain.get("range", PIXELS)).limits != PIXELS
-    classes, regression = getattr(checkpoint.network, "class_names", None), "tolerance" in tracked | given
+    classes, regression = getattr(checkpoint.network, "class_names", None), _is_regression(args, given, checkpoint)
     reading = Reading(args.label, not regression, raw, height_and_width(args.resize), classes=classes)
     test = load_test_data(checkpoint, data=args.data, data_dir=args.data_dir, reading=reading)
     source, size = args.data or (checkpoint.data or {})["data"], len(test.x)
     if not (indices := choose_samples(size, args.samples, args.indices, args.seed or 0)):
         raise InputError(f"{source} has no test samples; give other --data")
-
-    if test.x.dim() == 2 and not test.from_loader:
-        domain.setdefault("range", "none")
     if isinstance(domain.get("eps_scale"), dict):
         domain["eps_scale"] = by_column(domain["eps_scale"], test.columns)
-    x, y, shared = test.x[indices], test.y[indices], Settings(**domain)
-    if test.from_loader and _is_normalised(test.x, shared, by_the_run=bool(tracked.keys() & {"mean", "std"})):
+
+    x, y, defaults = test.x[indices], test.y[indices], _defaults(checkpoint, test)
+    if test.from_loader and _is_normalised(test.x, shared := Settings(**defaults | domain)):
         x = unnormalised(x, shared.mean, shared.std, shared.limits)
     if regression:
         y = torch.full((len(x),), NO_LABEL)
+    elif classes and not test.classes and not (y == NO_LABEL).all():
+        y = _positions(y, classes)
 
     data = {"name": source, "sha256": sha256(json.dumps(indices), x, y.long()), "size": size, "samples": len(indices)}
     data |= {"classes": test.classes} | ({"columns": test.columns} if test.columns else {})
     model = describe_model(args.model, checkpoint)
     checkpoint.network.to(device)
-    return Inputs(checkpoint, test._replace(x=x, y=y), indices, domain, model, data)
+    return Inputs(checkpoint, test._replace(x=x, y=y), indices, defaults, domain, model, data)
 
 
-def _is_normalised(x: Tensor, settings: Settings, by_the_run: bool) -> bool:
+def _is_regression(args: Namespace, given: dict[str, Any], checkpoint: Checkpoint) -> bool:
+    """Whether no method that will run needs labels."""
+    first = {entry["method"]: entry["settings"] for entry in checkpoint.tracked[::-1]}
+    chosen = [first[args.method]] if args.get("method") in first else first.values()
+    return "tolerance" in given or (bool(chosen) and all("tolerance" in settings for settings in chosen))
+
+
+def _defaults(checkpoint: Checkpoint, test: TestData) -> dict[str, Any]:
+    """A normalisation belongs to the model, so it holds for every method. A run's range and scale do not."""
+    normalisations = ({k: v for k, v in e["settings"].items() if k in ("mean", "std")} for e in checkpoint.tracked)
+    unlimited = {"range": "none"} if test.x.dim() == 2 and not test.from_loader else {}
+    return next(filter(None, normalisations), {}) | unlimited
+
+
+def _is_normalised(x: Tensor, settings: Settings) -> bool:
     """Whether a user's data module has applied `mean` and `std` already."""
     if (settings.mean is None and settings.std is None) or x.dtype == torch.uint8:
         return False
-    if settings.limits is None and not by_the_run:
+    if settings.limits is None:
         raise InputError("with no range, it is not clear whether the data module normalises; give --data as a file")
-    return by_the_run or not (settings.limits and settings.limits[0] <= x.min() and x.max() <= settings.limits[1])
+    undone = unnormalised(x, settings.mean, settings.std, settings.limits)
+    return not settings.limits[0] <= x.min() <= x.max() <= settings.limits[1] or (
+        has_8_bits(undone) and not has_8_bits(x)
+    )
+
+
+def _positions(y: Tensor, classes: list[str]) -> Tensor:
+    """Numbers in the data are the names of classes, if the model lists numbers as its names."""
+    if not all(name.lstrip("-").isdecimal() for name in classes):
+        return y
+    if strange := set(map(str, y.unique().tolist())) - set(classes):
+        raise InputError(f"the model has no class {min(strange)}, only {', '.join(classes)[:200]}; mend the labels")
+    return torch.tensor([classes.index(str(label)) for label in y.tolist()])
 
 
 @contextmanager

@@ -16,6 +16,8 @@ _LAYOUTS: list[Layout] = [
     lambda x: x.squeeze(1),  # as a sequence has it
     lambda x: x.flatten(1),
     lambda x: x.movedim(1, -1),
+    lambda x: x.unsqueeze(1),  # these two are for images that were read as they are
+    lambda x: x.movedim(-1, 1),
 ]
 
 
@@ -25,7 +27,7 @@ def layout_for(network: nn.Module, x: Tensor) -> Layout:
         return network.fit_images  # type: ignore[return-value]
     network = at_least_float32(network)
     with evaluating(network), torch.random.fork_rng([]):
-        for layout in _LAYOUTS if x.dim() == 4 else ():
+        for layout in _LAYOUTS if x.dim() > 2 else ():
             sample = layout(pixels(x[:1], device_of(network))).to(dtype_of(network), copy=True)
             try:
                 with trying(sample):

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from certlight.certify.certifier import Certifier
     from certlight.train.cli.inputs import Inputs
 
+_QUESTION = ("norm", "brightness", "contrast", "tolerance", "arithmetic", "range", "eps_scale", "mean", "std")
+
 
 def _options(name: str) -> set[str]:
     return {each.name for each in methods()[name].options_of(name)}
@@ -53,23 +55,28 @@ def choose_certifiers(name: str | None, given: dict[str, Any], inputs: Inputs) -
 
 
 def _tracked(name: str, inputs: Inputs) -> dict[str, Any]:
-    """What the run says about a method: its training noise, then kindred methods' settings, then the method's own."""
+    """What the run says about a method: its training noise, under one callback's settings, which stay together.
+
+    That is the method's first callback, or else the first of a kindred method.
+    """
     kind, settings = methods()[name], dict[str, Any]()
     if kind.smoothed and inputs.run.sigma:
         settings = {"sigma": inputs.run.sigma, "noise": inputs.run.noise}
     kindred = [e for e in inputs.run.tracked if e["method"] in methods() and methods()[e["method"]].needs == kind.needs]
-    for entry in sorted(kindred, key=lambda entry: entry["method"] != name)[::-1]:  # of several, the first wins
-        keys = _options(name) if entry["method"] == name else kind.inherits
-        settings |= {key: value for key, value in entry["settings"].items() if key in keys}
     own = [entry["settings"] for entry in kindred if entry["method"] == name]
-    if len(own) > 1 and all(each.get("eps") is not None and each.get("norm") == own[0].get("norm") for each in own):
-        settings["eps"] = sorted({eps for each in own for eps in listed(each["eps"])})
+    if kindred:
+        keys = _options(name) if own else (*kind.inherits, "range", "eps_scale")
+        settings |= {key: value for key, value in (own[0] if own else kindred[0]["settings"]).items() if key in keys}
+    # Callbacks that differ in nothing else that matters share their work.
+    alike = [each for each in own if all(each.get(key) == own[0].get(key) for key in _QUESTION)]
+    if len(alike) > 1 and settings.get("eps") is not None:
+        settings["eps"] = sorted({eps for each in alike for eps in listed(each["eps"])})
     return {key: value for key, value in settings.items() if value is not None}
 
 
 def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
     kind, given = methods()[name], {key: value for key, value in given.items() if key in _options(name)}
-    options = kind.overridden(_tracked(name, inputs), given) | inputs.domain
+    options = inputs.defaults | kind.overridden(_tracked(name, inputs), given) | inputs.domain
     if lacking := kind.lacks(options):
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
     return kind.build(name, options)

@@ -1,5 +1,6 @@
 """Options that are made from the fields of the methods' settings, with their docstrings as help. Imports no torch."""
 
+import math
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
@@ -15,7 +16,9 @@ from certlight.train.cli.parsing import Parser, count, number, numbers, span
 
 
 def _range(words: list[str]) -> Any:
-    return "none" if [word.lower() for word in words] == ["none"] else _values(words)
+    if [word.lower() for word in words] == ["none"]:
+        return "none"
+    return [end for word in words for end in ([math.inf] if word.lower() == "inf" else _values([word]))]
 
 
 def _values(words: list[str]) -> list[float]:

@@ -191,12 +191,11 @@ def prelu(a: Attributes, x: Tensor, slope: Tensor) -> Tensor:
     return F.prelu(x.reshape(1, -1), slope.expand(x.shape).flatten()).reshape(x.shape)
 
 
-def linear_classifier(a: Attributes, x: Tensor) -> tuple[None, Tensor]:
-    """Its scores. Its label has no rule."""
+def linear_model(a: Attributes, x: Tensor) -> Tensor:
     if a.get("post_transform", "NONE") != "NONE":
         raise UnsupportedError("with a post_transform")
-    bias = torch.tensor(a["intercepts"])
-    return None, F.linear(x, torch.tensor(a["coefficients"]).view(len(bias), -1), bias)
+    weight = torch.tensor(a["coefficients"]).view(-1, x.shape[-1])
+    return F.linear(x, weight, torch.tensor(a["intercepts"]) if "intercepts" in a else None)
 
 
 def dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Any = None) -> Tensor:
@@ -236,7 +235,8 @@ OPERATORS |= {
     "GlobalMaxPool": lambda a, x: x.amax(list(range(2, x.dim())), True),
     "Identity": lambda a, x: x,
     "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", _float32(0.01))),
-    "LinearClassifier": linear_classifier,
+    "LinearClassifier": lambda a, x: (None, linear_model(a, x)),  # its label has no rule
+    "LinearRegressor": linear_model,
     "MatMul": lambda a, x, y: x @ y,
     "Max": lambda a, *x: reduce(torch.maximum, x),
     "MaxPool": max_pool,

@@ -161,3 +161,27 @@ def test_progress_is_shown_only_on_request(capsys):
         Verifier(0.1, range=None)(plane(), ROWS, progress=progress)
         certlight.verify(plane(), Box(ROWS, ROWS), Label([0, 1]), progress=progress)
         assert capsys.readouterr().err.count("100%") == 2 * progress
+
+
+def test_a_ball_takes_a_factor_for_each_channel_as_the_certifiers_do():
+    box = Ball(torch.zeros(1, 3, 3), 1, range=(0, np.inf), eps_scale=[1, 0, 0]).box
+    assert box.upper[0].tolist() == [[1] * 3, [0] * 3, [0] * 3] and not box.lower.any()
+
+
+def test_data_frames_and_reversed_arrays():
+    import pandas as pd
+
+    x, y = pd.DataFrame(ROWS.numpy()), pd.Series([0, 1], index=[7, 9])
+    for samples, labels in ((x, y), (x.to_numpy()[::-1], y.to_numpy()[::-1])):
+        assert [record.verdict for record in Verifier(0.1, range=None)(plane(), samples, labels)] == ["certified"] * 2
+    with pytest.raises(InputError, match="y must hold only numbers"):
+        Verifier(0.1, range=None)(plane(), x, ["no", "yes"])
+
+
+def test_a_loss_in_a_plain_loop_is_that_of_the_true_margins():
+    y = torch.tensor([0, 1])
+    loss = certlight.IBP(0.5, weight=2)(plane(), ROWS, y, range=None, eps_scale=SCALE)
+    margins = (ROWS @ W).abs() - 0.5 * (W * SCALE).abs().sum()
+    assert float(loss) == pytest.approx(2 * float(nn.functional.softplus(-margins).mean()), rel=1e-4)
+    with pytest.raises(InputError, match="at least 2"):
+        certlight.IBP(0.5)(plane(outputs=1), ROWS, 0 * y, range=None)

@@ -208,3 +208,47 @@ def test_fit_on_arrays_of_any_range(cli):
 def test_a_log_with_a_padded_header_and_a_line_of_spaces():
     Path("log.tsv").write_text("Idx \t Label\tPREDICT\tradius\tcorrect\ttime\n0\t1\t1\t0.9\t1\t0.1\n   \n")
     assert [(record.index, record.radius) for record in read_log("log.tsv")] == [(0, 0.9)]
+
+
+def test_a_table_that_lacks_a_class_is_not_numbered_by_guess(cli):
+    Path("rows.csv").write_text("a,b,c,risk\n-5,1,10,yes\n")
+    assert "1 of the network's 2 classes (yes)" in cli(*ROWS, "--label", "risk", "--eps", 0.1, status=2).err
+
+
+def test_numbers_are_the_names_of_the_classes_that_a_model_lists(cli, rows):
+    import onnx
+    from skl2onnx import to_onnx
+    from sklearn.linear_model import LogisticRegression
+
+    x, y = 5 * np.eye(3, dtype=np.float32), np.array([1, 2, 7])
+    onnx.save(to_onnx(LogisticRegression().fit(x, y), x[:1]), "net.onnx")
+    np.savez("data.npz", x=x, y=[1, 7, 7])
+    cli("certify", "net.onnx", "--data", "data.npz", "--eps", 0.1, "--range", 0, "inf", "--out", "out")
+    assert verdicts(rows) == ["certified", "misclassified", "certified"]
+
+
+def test_an_edited_factory_does_not_inherit_certificates(cli):
+    cli(*ROWS, "--label", "risk", "--eps", 0.1)
+    Path("factories.py").write_text(NETWORKS + "\nSHIFT = 1\n")
+    assert "other options" in cli(*ROWS, "--label", "risk", "--eps", 0.1, status=2).err
+
+
+def test_arrays_of_another_range_keep_their_layout(cli, rows, linear):
+    np.savez("last.npz", x=10 * linear.x.reshape(-1, 2, 2, 3), y=linear.y)
+    weight = torch.tensor(np.stack([linear.w, 0 * linear.w]) / 10).float()
+    torch.save({"weight": weight, "bias": torch.tensor([linear.b, 0]).float()}, "weights.pt")
+    cli(
+        "certify",
+        "weights.pt",
+        "--network",
+        "factories.flat",
+        "--data",
+        "last.npz",
+        "--eps",
+        0,
+        "--range",
+        "none",
+        "--out",
+        "out",
+    )
+    assert verdicts(rows) == np.where(linear.wrong, "misclassified", "certified").tolist()
