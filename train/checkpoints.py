@@ -67,8 +67,6 @@ def read(path: str | Path, trust: bool = False) -> Any:
         raise InputError(f"{path} is cut off, or is not a checkpoint; copy or save it again") from None
     if isinstance(saved, Mapping) and KEY in saved and saved[KEY].get("format") != FORMAT:
         raise InputError(f"{path} has format {saved[KEY].get('format')}, and this is {FORMAT}; upgrade certlight")
-    if isinstance(saved, Mapping) and KEY in saved:
-        saved[KEY]["config"] = with_current_paths(saved[KEY].get("config"), theirs_first=False)
     return saved
 
 
@@ -116,10 +114,11 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.
     if not isinstance(saved, Mapping):
         raise InputError(f"{path} holds a {type(saved).__name__}; give a checkpoint or a state dict")
     run = saved.get(KEY, {})
-    config = run.get("config") or {}
+    config = run.get("config") or {}  # of its class paths only two are looked up, since others would import Lightning
+    recorded = with_current_paths(config.get("model", {}).get("network"), theirs_first=False)
     module, spec = network, {}
     if not isinstance(module, nn.Module):
-        spec = _network(path, saved, config.get("model", {}).get("network"), module, trust)
+        spec = _network(path, saved, recorded, module, trust)
         with torch.random.fork_rng([]):
             module = build(spec)
     if not isinstance(module, nn.Module):
@@ -128,7 +127,7 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.
     states = saved.get("callbacks")
     states = states.values() if isinstance(states, Mapping) else ()
     tracked = [state[KEY] for state in states if isinstance(state, Mapping) and KEY in state]
-    if data := config.get("data"):
+    if data := with_current_paths(config.get("data"), theirs_first=False):
         data = data | {"data": data["init_args"]["source"] if data["class_path"] in OWN_DATA else data["class_path"]}
     training = run.get("sigma"), run.get("noise"), data, trust, trained_on(saved)
     return Checkpoint(module.eval(), tracked, *training, dict(spec))

@@ -69,6 +69,8 @@ def current_path(path: str, theirs_first: bool) -> str:
     top = path.partition(".")[0]
     if top not in FOLDERS or "." not in path or (theirs_first and users_own(top) and _found(path)):
         return path
+    if path == "datamodules.ImageData":  # to look it up would import Lightning, which `certify` does without
+        return "certlight.ImageData"
     ours, name = _found(new_name(path)), path.rpartition(".")[2]
     return path if ours is None else f"certlight.{name}" if _found(f"certlight.{name}") is ours else new_name(path)
 

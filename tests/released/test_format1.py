@@ -2,6 +2,8 @@
 
 import csv
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,8 @@ def test_the_run_trains_on_and_only_its_old_epochs_are_unproved(cli, rows):
     cli("report", "runs", "--out", "report")
     epochs = {row["epoch"] for row in table("epochs") if (row["method"], row["metric"]) == ("lipschitz", "unproved")}
     assert epochs == {"0", "1"}
+
+
+def test_certifying_an_old_checkpoint_needs_no_lightning():
+    code = f"import sys, certlight; certlight.load('{CERTIFY[1].as_posix()}'); assert 'pytorch_lightning' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -106,6 +106,8 @@ class CLI(LightningCLI):
             self.saved = checkpoints.read(path, "--trust" in given)
             if not isinstance(self.saved, dict) or checkpoints.KEY not in self.saved:
                 raise InputError(f"{path} was not written by `fit`; `certify {path} --network CLASS` takes other files")
+            run = self.saved[checkpoints.KEY]
+            run["config"] = classes.with_current_paths(run["config"], theirs_first=False)
         elif self.command != "fit" and not any(option.endswith(("-h", "help", "print_config")) for option in given):
             raise InputError(f"{self.command} needs trained weights; give --ckpt_path FILE")
         bases = [classes.with_current_paths(recipes.read(path), theirs_first=True) for path in configs]
