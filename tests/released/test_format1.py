@@ -82,6 +82,6 @@ def test_the_run_trains_on_and_only_its_old_epochs_are_unproved(cli, rows):
     assert epochs == {"0", "1"}
 
 
-def test_certifying_an_old_checkpoint_needs_no_lightning():
-    code = f"import sys, certlight; certlight.load('{CERTIFY[1].as_posix()}'); assert 'pytorch_lightning' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_certifying_an_old_checkpoint_needs_no_lightning(tmp_path):
+    code = "import sys, certlight; certlight.load(sys.argv[1]); assert 'pytorch_lightning' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, CERTIFY[1]], check=True, cwd=tmp_path)
