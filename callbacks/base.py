@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import posixpath
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -13,10 +12,11 @@ from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 import torch
-from fsspec.core import url_to_fs
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from certlight.callbacks.packages import Callback, overrides, part_of
+from certlight.callbacks.files import write
+from certlight.callbacks.packages import Callback, check_strategy, overrides, part_of
+from certlight.callbacks.ranks import gathered, joined, own_cores
 from certlight.callbacks.subset import Subset, validation_subset
 from certlight.certify.certifier import Certifier
 from certlight.certify.errors import InputError
@@ -24,6 +24,7 @@ from certlight.certify.results.metrics import tracked
 from certlight.certify.results.records import FORMAT, Record
 from certlight.certify.samples import unnormalised
 from certlight.certify.settings import PIXELS, Settings, whole
+from certlight.certify.solvers.pool import fair_share
 
 
 @dataclass(kw_only=True, eq=False)
@@ -57,6 +58,7 @@ class Certification(Callback):
         self._suffix = "" if self.name is None else f"_{self.name}"
         self._key = hashlib.sha256(repr((self.state_dict(), self.samples, self.name)).encode()).hexdigest()[:8]
         self._subset: Subset
+        self._found: tuple[list[list[Record]], float] | None = None
 
     def arguments(self, kind: type[Settings], **others: Any) -> dict[str, Any]:
         """Its own values for the fields of `kind`, but for those in `others`."""
@@ -79,6 +81,7 @@ class Certification(Callback):
         return {"certlight": remembered, "format": FORMAT}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        check_strategy(trainer)
         callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
         namesakes = [
             c for c in callbacks if isinstance(c, Certification) and (c.group, c.name) == (self.group, self.name)
@@ -102,22 +105,21 @@ class Certification(Callback):
         if trainer.state.fn != "fit":
             self._prepare(trainer, pl_module)
 
+    def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+        # Now the module has the weights that are validated, even if a callback swaps in averaged ones for that time.
+        if self._found is None and self._is_due(trainer):
+            self._found = self._certify_shard(trainer, pl_module)
+
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Of the hooks at the end of validation, only this one logs in time for the monitors.
-        if trainer.sanity_checking or (trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs):
+        if not self._is_due(trainer):
             return
-        began = time.perf_counter()
-        shard = slice(trainer.global_rank, None, trainer.world_size)
-        x, y, indices = self._subset
-        values: dict[str, float] = {}
-        for certifier in self.certifiers:
-            with self._isolated():
-                records = _gathered(trainer, list(certifier.stream(pl_module, x[shard], y[shard], indices[shard])))
-            stem, lines = certifier.method + self._suffix, "".join(json.dumps(r.to_row()) + "\n" for r in records)
-            _write(trainer, f"epoch_{trainer.current_epoch:03d}/{stem}.jsonl", lines)
-            _write(trainer, f"{stem}.json", json.dumps(self._describe(certifier), indent=2) + "\n")
+        (shards, seconds), self._found = self._found or self._certify_shard(trainer, pl_module), None
+        values = {self.prefix + "seconds": seconds}
+        for certifier, shard in zip(self.certifiers, shards, strict=True):
+            records = joined(gathered(trainer, shard))
+            self._keep(trainer, trainer.current_epoch, certifier, records)
             values |= self.metrics(certifier, records)
-        values[self.prefix + "seconds"] = time.perf_counter() - began
         for name, value in values.items():
             # The ranks differ only in their time, so the maximum changes nothing else.
             pl_module.log(name, value, prog_bar="/certified_acc" in name, sync_dist=True, reduce_fx="max")
@@ -128,12 +130,35 @@ class Certification(Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._close()
 
+    def _is_due(self, trainer: pl.Trainer) -> bool:
+        skipped = trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs
+        return not trainer.sanity_checking and not skipped
+
+    def _certify_shard(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> tuple[list[list[Record]], float]:
+        """Each certifier's records for this rank's samples, and the seconds that they took."""
+        began, rows = time.perf_counter(), slice(trainer.global_rank, None, trainer.world_size)
+        x, y, indices = self._subset
+        shards = []
+        for certifier in self.certifiers:
+            with self._isolated():
+                shards.append(self._records(certifier, pl_module, Subset(x[rows], y[rows], indices[rows])))
+        return shards, time.perf_counter() - began
+
+    def _records(self, certifier: Certifier, pl_module: pl.LightningModule, shard: Subset) -> list[Record]:
+        return list(certifier.stream(pl_module, *shard))
+
+    def _keep(self, trainer: pl.Trainer, epoch: int, certifier: Certifier, records: list[Record]) -> None:
+        stem, lines = certifier.method + self._suffix, "".join(json.dumps(r.to_row()) + "\n" for r in records)
+        write(trainer, f"epoch_{epoch:03d}/{stem}.jsonl", lines)
+        write(trainer, f"{stem}.json", json.dumps(self._describe(certifier), indent=2) + "\n")
+
     def _describe(self, certifier: Certifier) -> dict[str, Any]:
         """What the records speak of, for readers that load no checkpoint."""
         about = {"format": FORMAT, "method": certifier.method, "settings": certifier.settings(), "radii": self._radii}
         return about | certifier.facts()
 
     def _close(self) -> None:
+        self._found = None
         for certifier in self.certifiers:
             certifier.close()
 
@@ -145,7 +170,9 @@ class Certification(Callback):
             yield
 
     def _prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        stage = trainer.state.stage
+        stage, cores = trainer.state.stage, own_cores(trainer)
+        for certifier in self.certifiers:
+            certifier.cores = min(cores, fair_share())
         # The user's data hooks ask, to know whether to augment.
         trainer.state.stage = part_of(trainer, "trainer.states").RunningStage.VALIDATING
         try:
@@ -187,27 +214,11 @@ class Certification(Callback):
             remedy = "set the callback's every_n_epochs to 1 and the trainer's check_val_every_n_epoch to the period"
             remedy += ", with check_on_train_epoch_end off"
         else:
+            if trainer.max_steps != -1:  # the last epoch may end without validation, and so without a score
+                watcher._save_on_train_epoch_end = False
             reads = math.lcm(watcher.every_n_epochs or 0, 1 if watcher._save_on_train_epoch_end else validation)
             remedy = f"give {who} every_n_epochs={fresh}, and no interval of steps or time"
         if not reads or reads % fresh:
             raise InputError(
                 f"{who} would read stale values of {monitor!r}, which is computed every {fresh} epoch(s); {remedy}"
             )
-
-
-def _gathered(trainer: pl.Trainer, records: list[Record]) -> list[Record]:
-    """Every rank's records, on every rank. A rank with no samples must join in too."""
-    shards = [records] * trainer.world_size
-    if trainer.world_size > 1:
-        with torch.inference_mode(False):
-            torch.distributed.all_gather_object(shards, records)
-    return sorted((record for shard in shards for record in shard), key=lambda record: record.index)
-
-
-def _write(trainer: pl.Trainer, name: str, text: str) -> None:
-    log_dir = trainer.log_dir or trainer.default_root_dir  # a collective, so every rank asks
-    if trainer.is_global_zero:
-        files, path = url_to_fs(f"{log_dir}/certificates/{name}")  # Lightning allows remote folders
-        files.makedirs(posixpath.dirname(path), exist_ok=True)
-        files.write_text(f"{path}.part", text)
-        files.mv(f"{path}.part", path)  # whole or absent, even after a kill

@@ -1,10 +1,20 @@
 """Exact certificates at every validation epoch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+import pytorch_lightning as pl
+import torch
+
+from certlight.callbacks.backlog import Backlog, Validation
 from certlight.callbacks.base import Certification
+from certlight.callbacks.subset import Subset
+from certlight.certify.certifier import Certifier
 from certlight.certify.errors import InputError
 from certlight.certify.methods.exact import ExactSettings, Objective, Search, Solver
+from certlight.certify.results.records import Record
+from certlight.certify.search.deferring import Answers, DeferringVerifier
 from certlight.certify.search.verifier import Verifier
 
 _LONGEST_BUDGET = 1500  # DDP gives up on a rank that is 30 minutes late
@@ -18,10 +28,12 @@ class ExactCertification(ExactSettings, Certification):
 
     Attributes:
         budget: Seconds for each epoch. What is not decided by then is unknown.
+        background: Log what the quick stages prove, and settle the rest in another process while training goes on.
     """
 
     samples: int = 50
     budget: float = 30.0
+    background: bool = False
     objective: Objective = field(default="decide", init=False)
     target: None = field(default=None, init=False)
     # Released configs hold null for these, which stands for the verifier's default.
@@ -37,5 +49,57 @@ class ExactCertification(ExactSettings, Certification):
                 f"budget is seconds for each epoch, above 0 and at most {_LONGEST_BUDGET}; got {self.budget}"
             )
         given = self.arguments(ExactSettings)
-        verifier = Verifier(**{name: value for name, value in given.items() if value is not None or name == "range"})
+        verifier = (DeferringVerifier if self.background else Verifier)(
+            **{name: value for name, value in given.items() if value is not None or name == "range"}
+        )
         self.track([verifier], [] if verifier.relights else verifier.sizes)
+        self.when_final: list[Callable[[pl.Trainer, int, dict[str, float]], None]] = []  # told a step, and its metrics
+        self._backlog: Backlog | None = None
+        self._answers: Answers | None = None
+        self._last_metrics: dict[str, float] = {}
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._backlog = Backlog(trainer, lambda news: self._revise(trainer, news)) if self.background else None
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_validation_epoch_end(trainer, pl_module)
+        if self._backlog and self._is_due(trainer):
+            with self._isolated():
+                self._backlog.add(self._answers)
+            self._answers = None
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._backlog and self._backlog.is_due(batch_idx):
+            with self._isolated():
+                self._backlog.look()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._backlog:
+            with self._isolated():
+                self._backlog.finish()
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self._last_metrics.items()})
+
+    def _records(self, certifier: Certifier, pl_module: pl.LightningModule, shard: Subset) -> list[Record]:
+        if not (self._backlog and shard.indices and isinstance(certifier, DeferringVerifier)):
+            return super()._records(certifier, pl_module, shard)
+        self._answers = certifier.begin(pl_module, *shard)
+        return self._answers.records()
+
+    def _revise(self, trainer: pl.Trainer, validation: Validation) -> None:
+        assert self._backlog
+        later = [each for each in self._backlog.validations if each.step > validation.step]
+        if all(each.epoch != validation.epoch for each in later):  # an epoch's file holds its last validation
+            self._keep(trainer, validation.epoch, self.certifiers[0], validation.records)
+        if not validation.final:
+            return
+        self._last_metrics = metrics = self.metrics(self.certifiers[0], validation.records)
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics | {"epoch": validation.epoch}, validation.step - 1)  # Lightning's step for it
+            logger.save()
+        for listener in self.when_final:
+            listener(trainer, validation.step, metrics)
+
+    def _close(self) -> None:
+        super()._close()
+        self._backlog = self._answers = None

@@ -6,6 +6,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from certlight.certify.errors import InputError
+
 _Twin: Any = object
 with suppress(ImportError):
     _Twin = import_module("lightning.pytorch").Callback
@@ -29,3 +31,14 @@ def loaders_of(owner: Any, loaders: Any) -> list[Any]:
     """Whatever a hook returned, as a flat list."""
     combined = part_of(owner, "utilities").CombinedLoader
     return (loaders if isinstance(loaders, combined) else combined(loaders)).flattened
+
+
+def check_strategy(trainer: Any) -> None:
+    """Bounds need the whole network on one device."""
+    strategies = part_of(trainer, "strategies")
+    sharding = (strategies.FSDPStrategy, strategies.ModelParallelStrategy, strategies.DeepSpeedStrategy)
+    if isinstance(trainer.strategy, (*sharding, strategies.XLAStrategy)):
+        raise InputError(
+            f"{type(trainer.strategy).__name__} is not supported, since bounds need the whole network on one CPU or "
+            "GPU; use the strategy ddp"
+        )

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, first_run
+from certlight.certify.graph.modules import device_of, evaluating, first_run, provable
 from certlight.certify.results.records import Record
 from certlight.certify.samples import as_tensor, check_not_binary, check_range, per_input, pixels
 from certlight.certify.settings import Settings
@@ -32,6 +32,7 @@ class Certifier(Settings, ABC):
     """Turns a model and samples into records. A subclass also inherits from its method's settings."""
 
     method: Any  # its name
+    cores: int | None = None  # its share of the machine, where whoever runs it knows of other processes
 
     def __call__(
         self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None, *, progress: bool = False
@@ -89,7 +90,7 @@ class Certifier(Settings, ABC):
         if x.dim() < 2:
             raise InputError(f"the samples have shape {tuple(x.shape)}; give a batch, with a row or an image for each")
         check_range(x, self.limits)
-        model = at_least_float32(model)
+        model = provable(model)
         with evaluating(model):
             example = pixels(x[:1], device_of(model))
             self._scale(example)

@@ -1,4 +1,4 @@
-"""Errors that the user can mend."""
+"""Errors that get one line, and no traceback."""
 
 
 class InputError(ValueError):
@@ -9,8 +9,21 @@ class UnsupportedError(InputError):
     """A network holds an operation for which there is no sound rule."""
 
 
+class LimitError(InputError):
+    """Input is larger than a stated limit."""
+
+
+class RunError(RuntimeError):
+    """Work that had begun cannot go on. The message is one line."""
+
+
 class NoProgramError(Exception):
     """A sample cannot be put to a solver. The message is the reason that its record gets."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it only on a GPU."""
+    return isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate memory"))
 
 
 def first_line(error: BaseException) -> str:

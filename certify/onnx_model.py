@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -14,11 +13,12 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from certlight.certify.errors import InputError, UnsupportedError, first_line
-from certlight.certify.graph import onnx_reader
+from certlight.certify.errors import InputError, LimitError, UnsupportedError, first_line
+from certlight.certify.graph import onnx_reader, onnx_sizes
 from certlight.certify.graph.builder import sample_shape
 from certlight.certify.graph.modules import GraphModule, Opaque
 from certlight.certify.graph.tracer import trace
+from certlight.certify.limits import check_sample, read_at_most
 from certlight.certify.lowering import lower
 
 _DTYPES = {
@@ -56,6 +56,7 @@ class OnnxFile:
             raise UnsupportedError("its input must be floats of a known rank; export it from before any cast to floats")
         self.dtype, self.batch = _DTYPES[kind.elem_type], size[0] if batched and len(size) > 1 else 1
         self.size = [1, *size[1:]] if batched and len(size) > 1 else [size[0] or 1, *size[1:]]
+        check_sample("its input", [side or 1 for side in self.size])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "session"}
@@ -207,6 +208,8 @@ def _module(file: OnnxFile) -> OnnxModel | OpaqueOnnxModel:
             model = OnnxModel(reading).eval()
             lower(model, torch.zeros(1, *model.input_shape))
             return model
+        except LimitError:
+            raise
         except (InputError, RuntimeError) as error:
             refusals.append(error)
     try:
@@ -221,8 +224,7 @@ def _module(file: OnnxFile) -> OnnxModel | OpaqueOnnxModel:
 
 def read_proto(path: str | Path) -> onnx.ModelProto:
     if Path(path).suffix.lower() == ".gz":
-        with gzip.open(path) as file:
-            return onnx.load_model_from_string(file.read())
+        return onnx.load_model_from_string(read_at_most(Path(path), 2**31))  # protobuf reads no more
     return onnx.load(path, format="protobuf")
 
 
@@ -232,7 +234,7 @@ def load_onnx(path: str | Path) -> OnnxModel | OpaqueOnnxModel:
     Smoothing takes any file that ONNX Runtime runs. The other methods name what they lack, if anything, when called.
     """
     try:
-        proto = read_proto(path)
+        onnx_sizes.check_file(proto := read_proto(path))
         logits = [output.name for output in proto.graph.output if output.name.lower() in ("logits", "logit")]
         several = len(proto.graph.output) > 1
         return _module(OnnxFile(onnx_reader.ending_at(proto, logits[0]) if logits and several else proto, str(path)))

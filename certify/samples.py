@@ -11,10 +11,19 @@ from certlight.certify.errors import InputError, first_line
 from certlight.certify.settings import PIXELS
 
 
+def scaled(x: Tensor) -> Tensor:
+    """uint8 stands for pixels in [0, 1]. Any other type stays as it is."""
+    return over_255(x) if x.dtype == torch.uint8 else x
+
+
+def over_255(levels: Tensor, out: Tensor | None = None) -> Tensor:
+    """The same on every device. Given a plain 255, CUDA multiplies by its reciprocal, and 126 levels come out apart."""
+    return torch.div(levels, levels.new_full((), 255, dtype=torch.float32), out=out)
+
+
 def pixels(x: Tensor, device: torch.device) -> Tensor:
-    """Samples as float32 on `device`. uint8 stands for pixels in [0, 1]."""
-    x = x.detach().to(device)
-    return x / 255 if x.dtype == torch.uint8 else x.float()
+    """Samples as float32 on `device`."""
+    return scaled(x.detach().to(device)).float()
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -59,9 +68,9 @@ def check_not_binary(x: Tensor) -> None:
         )
 
 
-def per_input(name: str, values: Any, x: Tensor) -> Tensor:
-    """`values` for each input or each channel, as float64 that broadcasts to one sample of `x`."""
-    values, shape = torch.as_tensor(values, dtype=torch.float64, device=x.device), tuple(x.shape[1:])
+def per_input(name: str, values: Any, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`values` for each input or each channel, as a tensor that broadcasts to one sample of `x`."""
+    values, shape = torch.as_tensor(values, dtype=dtype, device=x.device), tuple(x.shape[1:])
     if values.dim() == 1 and len(values) in (1, shape[0]):
         return values.view(-1, *[1] * (len(shape) - 1))
     if values.shape in ((prod(shape),), (1, *shape)):
@@ -78,6 +87,6 @@ def unnormalised(x: Tensor, mean: Any, std: Any, limits: tuple[float, float] | N
     """The samples from which a loader made `x`. Rounding is undone at the range's ends, and for 8-bit images."""
     x = x.double() * per_input("std", 1 if std is None else std, x) + per_input("mean", mean or 0, x)
     if limits == PIXELS and has_8_bits(x):
-        return (x * 255).round().float() / 255
+        return over_255((x * 255).round().float())
     inside = x.clamp(*limits) if limits else x
     return (inside if torch.allclose(inside, x, rtol=1e-5, atol=1e-5) else x).float()

@@ -91,6 +91,10 @@ class Settings:
         """Whether records made with these `settings` speak of every radius, and not only of those that were tested."""
         return False
 
+    def mismatch(self, sigma: float | None = None, noise: str | None = None) -> str | None:
+        """A warning, if it does not suit a network that was trained with this noise."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """The arguments that bear on the results, as plain JSON values."""
         recorded = {}

@@ -1,8 +1,8 @@
 """Arrays in an `.npz` file, in the layouts that are common."""
 
 import zipfile
-import zlib
 from collections.abc import Collection
+from functools import partial
 from math import isqrt
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certlight.certify.errors import InputError, first_line
-from certlight.datamodules.reading import Reading, Split, check_size, unlabelled
+from certlight.certify.errors import InputError
+from certlight.datamodules.lazy import Lazy
+from certlight.datamodules.members import Member, opening
+from certlight.datamodules.reading import Reading, Split, unlabelled
 
 CHANNELS = (1, 3)
 _NAMES = [
@@ -50,27 +52,21 @@ def _layout(keys: Collection[str]) -> dict[str, Keys]:
 def read_arrays(path: Path, reading: Reading) -> dict[str, Split]:
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not an .npz file, or is cut off; save it with numpy.savez(path, x=..., y=...)")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(path, sum(member.file_size for member in archive.infolist()))
-        with np.load(path, allow_pickle=False) as file:
-            keys = {key.lower(): key for key in file}
-            if not (layout := _layout(keys)):
-                found = ", ".join(file) or "nothing"
-                raise InputError(f"{path} holds {found}; it needs x and y, or x_train, y_train, x_test and y_test")
-            arrays = {key: file[keys[key]] for pair in layout.values() for key in pair if key}
-    except InputError:
-        raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} cannot be read ({first_line(error)}); save arrays of numbers in it again") from None
+    with opening(path), zipfile.ZipFile(path) as archive:
+        infos = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+    keys = {key.lower(): key for key in infos}
+    if not (layout := _layout(keys)):
+        found = ", ".join(infos)[:300] or "nothing"
+        raise InputError(f"{path} holds {found}; it needs x and y, or x_train, y_train, x_test and y_test")
+    arrays = {key: Member(path, infos[keys[key]]) for pair in layout.values() for key in pair if key}
     raw = reading.raw or _are_rows([arrays[x] for x, _ in layout.values()])
     splits = {}
     for split, (x, y) in layout.items():
         samples = _samples(arrays[x], f"{path}: {x}", raw)
-        labelled = y is not None and reading.labelled
-        splits[split] = (
-            (samples, _labels(arrays[y], len(samples), f"{path}: {y}")) if y and labelled else unlabelled(samples)
-        )
+        if y and reading.labelled:
+            splits[split] = samples, _labels(arrays[y].whole, len(samples), f"{path}: {y}")
+        else:
+            splits[split] = unlabelled(samples)
     return splits
 
 
@@ -80,46 +76,60 @@ def _square(size: int) -> tuple[int, int, int] | None:
     return next((shape for shape in shapes if shape[1] >= 8 and np.prod(shape) == size), None)
 
 
-def _are_rows(arrays: list[np.ndarray]) -> bool:
+def _are_rows(arrays: list[Member]) -> bool:
     """Whether they are a table's rows, and not flattened images."""
     first = arrays[0]
-    if not all(x.ndim == 2 and x.size and x.dtype.kind in "fiub" for x in arrays):
+    if not all(x.ndim == 2 and all(x.shape) and x.dtype.kind in "fiub" for x in arrays):
         return False
-    low, high = min(x.min() for x in arrays), max(x.max() for x in arrays)
-    like_pixels = first.dtype == np.uint8 or (low >= 0 and (high <= 1 or 200 < high <= 255))
-    return not (_square(first.shape[1]) and like_pixels)
+    if not _square(first.shape[1]):
+        return True
+    starts = [next(x.blocks()) for x in arrays]
+    low, high = min(x.min() for x in starts), max(x.max() for x in starts)
+    return not (first.dtype == np.uint8 or (low >= 0 and (high <= 1 or 200 < high <= 255)))
 
 
-def _samples(x: np.ndarray, name: str, raw: bool) -> Tensor:
-    if x.ndim < 2 or not x.size:
+def _samples(x: Member, name: str, raw: bool) -> Lazy:
+    if x.ndim < 2 or not all(x.shape):
         raise InputError(f"{name} has shape {x.shape}; give at least one sample: rows, or images as NCHW, NHWC or NHW")
     if x.dtype.kind not in "fiub":
         raise InputError(f"{name} has type {x.dtype}; give numbers, such as uint8 or floats in [0, 1]")
-    if raw:
-        return torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
+    read = partial(_read_raw, x) if raw else partial(_read_pixels, x, name, _white(x, name))
+    return Lazy(read, torch.arange(len(x)), in_order_only=x.in_order_only)
+
+
+def _read_raw(array: Member, rows: Tensor) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array[rows.numpy()], dtype=np.float32))
+
+
+def _read_pixels(array: Member, name: str, white: int, rows: Tensor) -> Tensor:
+    _check_pixels(x := array[rows.numpy()], name, white)
     if x.ndim == 2 and (shape := _square(x.shape[1])):
         x = x.reshape(-1, *shape)
     elif x.ndim == 3:
         x = x[:, None]
     elif x.ndim == 4 and x.shape[1] not in CHANNELS and (x.shape[3] in CHANNELS or x.shape[3] < min(x.shape[1:3])):
         x = x.transpose(0, 3, 1, 2)
-    return torch.from_numpy(np.ascontiguousarray(x, dtype=_pixel_type(x, name)))
+    return torch.from_numpy(np.ascontiguousarray(x, dtype=np.uint8 if white == 255 else np.float32))
 
 
-def _pixel_type(x: np.ndarray, name: str) -> type:
-    if x.dtype == np.uint8 and x.max() == 1:
+def _white(x: Member, name: str) -> int:
+    """1 or 255. Whole numbers are read only until one passes 1."""
+    white = 255 if x.dtype.kind in "iu" and any(block.max() > 1 for block in x.blocks()) else 1
+    if x.dtype == np.uint8 and white == 1 and any(block.any() for block in x.blocks()):
         raise InputError(
             f"{name} is uint8 and holds only 0 and 1, so is 1 white, or one level of 255? "
             "Save it as floats: the same values if it is white, and else divided by 255"
         )
-    if x.dtype != np.uint8 and 0 <= x.min() <= x.max() <= 1:
-        return np.float32
-    if x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255:
-        return np.uint8
-    raise InputError(
-        f"{name} is {x.dtype} and spans [{x.min():g}, {x.max():g}]; give uint8, or floats in [0, 1] with any "
-        "normalisation in --mean and --std; or take the numbers as they are, with --range LOW HIGH or --range none"
-    )
+    _check_pixels(next(x.blocks()), name, white)
+    return 255 if x.dtype == np.uint8 else white
+
+
+def _check_pixels(x: np.ndarray, name: str, white: int) -> None:
+    if x.dtype != np.uint8 and not 0 <= x.min() <= x.max() <= white:
+        raise InputError(
+            f"{name} is {x.dtype} and spans [{x.min():g}, {x.max():g}]; give uint8, or floats in [0, 1] with any "
+            "normalisation in --mean and --std; or take the numbers as they are, with --range LOW HIGH or --range none"
+        )
 
 
 def _labels(y: np.ndarray, size: int, name: str) -> Tensor:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from certlight.certify.errors import InputError
 from certlight.datamodules import arrays, folders, rows
-from certlight.datamodules.reading import PLAINLY, Reading, Split, resized
+from certlight.datamodules.reading import PLAINLY, Reading, Split, as_asked
 
 
 def is_table(path: str | Path) -> bool:
@@ -26,9 +26,12 @@ def read(path: str | Path, reading: Reading = PLAINLY) -> dict[str, Split]:
     if reading.label and not is_table(path):
         raise InputError(f"--label names a column of a .csv file, and {path} is none; leave it out")
     if path.is_dir() or path.suffix.lower() in folders.SUFFIXES:
-        return folders.read_images(path, reading)
-    splits = {"all": rows.read_table(path, reading).split} if is_table(path) else arrays.read_arrays(path, reading)
-    splits = {name: (resized(x, reading.resize), y) for name, (x, y) in splits.items()}
+        splits = folders.read_images(path, reading)
+    elif is_table(path):
+        splits = {"all": rows.read_table(path, reading).split}
+    else:
+        splits = arrays.read_arrays(path, reading)
+    splits = {name: (as_asked(x, reading), y) for name, (x, y) in splits.items()}
     if len(shapes := {tuple(x.shape[1:]) for x, _ in splits.values()}) > 1:
         raise InputError(f"{path}: the training and test samples have different shapes, {shapes}; make them alike")
     return splits

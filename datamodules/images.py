@@ -1,8 +1,11 @@
-"""Images that fit in memory, batched as tensors."""
+"""Images, batched as tensors."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from math import prod
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
@@ -10,9 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from certlight.certify.errors import InputError
+from certlight.certify.limits import MAX_CLASSES
+from certlight.datamodules import lazy
 from certlight.datamodules.files import names
-from certlight.datamodules.reading import NO_LABEL, Reading, Split, height_and_width
-from certlight.datamodules.sources import DATA_DIR, NAMES, canonical, digest, load_splits
+from certlight.datamodules.lazy import Lazy
+from certlight.datamodules.reading import NO_LABEL, Reading, Split, check_size, height_and_width
+from certlight.datamodules.sources import DATA_DIR, NAMES, canonical, digests, open_splits
 
 
 class ImageData(pl.LightningDataModule):
@@ -28,6 +34,7 @@ class ImageData(pl.LightningDataModule):
         flip: Mirror half of the training images.
         seed: Chooses the splits.
         resize: The side, or the height and the width, that all images are brought to.
+        workers: Processes that read batches, for a split that is too large to be kept in memory.
     """
 
     def __init__(
@@ -40,26 +47,40 @@ class ImageData(pl.LightningDataModule):
         flip: bool = False,
         seed: int = 0,
         resize: int | list[int] | None = None,
+        workers: int | None = None,
     ) -> None:
         super().__init__()
-        for name, value, least in (("batch_size", batch_size, 1), ("val_size", val_size, 1), ("shift", shift, 0)):
+        counts = ("batch_size", batch_size, 1), ("val_size", val_size, 1), ("shift", shift, 0), ("workers", workers, 0)
+        for name, value, least in counts:
             if value is not None and value < least:
                 raise InputError(f"{name} must be at least {least}, not {value}")
         if not 0 <= seed < 2**32:
             raise InputError(f"the data's seed must be a whole number from 0 to 2**32 - 1, not {seed}")
         self.source, self.data_dir, self.val_size, self.seed = source, data_dir, val_size, seed
-        self.batch_size, self.shift, self.flip = batch_size, shift, flip
+        self.batch_size, self.shift, self.flip, self.workers = batch_size, shift, flip, workers
         self.reading = Reading(resize=height_and_width(resize))
         self._order_seed = torch.initial_seed() % 2**32  # the run's seed, which every rank shares
 
     @cached_property
-    def splits(self) -> dict[str, Split]:
-        splits = load_splits(
+    def opened(self) -> dict[str, Split]:
+        """The splits, of which only the labels are read yet."""
+        splits = open_splits(
             self.source, data_dir=self.data_dir, val_size=self.val_size, seed=self.seed, reading=self.reading
         )
         if (splits["train"][1] == NO_LABEL).any():
             raise InputError(f"{self.source} has no labels to train on; for a table, name their column with --label")
+        _check_classes(self.source, torch.cat([y for _, y in splits.values()]).unique())
         return splits
+
+    @cached_property
+    def splits(self) -> dict[str, tuple[Tensor | Lazy, Tensor]]:
+        """Their samples are tensors, unless they are too large to be kept in memory."""
+        return {name: (self._kept(x), y) for name, (x, y) in self.opened.items()}
+
+    def _kept(self, x: Lazy) -> Tensor | Lazy:
+        if x.in_order_only:
+            check_size(self.source, x.nbytes)
+        return x.load() if x.nbytes <= lazy.IN_MEMORY or x.in_order_only else x
 
     def network_arguments(self) -> dict[str, Any]:
         """What the shipped networks need to know of the data."""
@@ -67,16 +88,18 @@ class ImageData(pl.LightningDataModule):
 
     @property
     def shape(self) -> list[int]:
-        return list(self.splits["train"][0].shape[1:])
+        return list(self.opened["train"][0].shape[1:])
 
     @property
     def classes(self) -> int:
-        return 1 + max(int(y.max()) for _, y in self.splits.values())
+        return 1 + max(int(y.max()) for _, y in self.opened.values())
 
     @cached_property
     def _trained_on(self) -> dict[str, Any]:
         classes, columns = (None, None) if canonical(self.source) in NAMES else names(self.source, self.reading)
-        seen = {"sha256": digest(self.splits["train"]), "channels": self.shape[0], "classes": classes}
+        train, y = self.splits["train"]
+        splits = self.opened | {"train": (Lazy.of(train) if isinstance(train, Tensor) else train, y)}
+        seen = digests(splits) | {"channels": self.shape[0], "classes": classes}
         return seen | ({"columns": columns} if columns else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,16 +107,10 @@ class ImageData(pl.LightningDataModule):
         return self._trained_on
 
     def train_dataloader(self) -> DataLoader:
-        rank, ranks = self._place()
-        if self.batch_size % ranks:
-            raise InputError(
-                f"batch_size {self.batch_size} is shared among {ranks} devices; make it a multiple of that"
-            )
-        images = _Tensors(*self.splits["train"])
-        sampler: DistributedSampler = DistributedSampler(images, ranks, rank, seed=self._order_seed)
-        size = self.batch_size // ranks
-        # A short last batch is a noisy step, and batch norm fails on one of a single image.
-        return _loader(images, size, sampler, drop_last=len(sampler) > size)
+        self.state_dict()  # reads every sample, so that a bad file is named now, and not after an epoch
+        samples, (rank, ranks) = _Samples(*self.splits["train"]), self._place()
+        sampler = _Shares(samples, rank, ranks, self.batch_size, self._order_seed)
+        return self._loader(samples, sampler.share, sampler)
 
     def val_dataloader(self) -> DataLoader:
         return self._in_order("val")
@@ -113,35 +130,69 @@ class ImageData(pl.LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _in_order(self, split: str) -> DataLoader:
-        images, (rank, ranks) = _Tensors(*self.splits[split]), self._place()
-        sampler: DistributedSampler = DistributedSampler(images, ranks, rank, shuffle=False)
-        if len(images) >= ranks:  # no padding, so that each image counts once
-            sampler.total_size, sampler.num_samples = len(images), len(range(rank, len(images), ranks))
-        return _loader(images, max(self.batch_size, 250), sampler)
+        samples, (rank, ranks) = _Samples(*self.splits[split]), self._place()
+        sampler: DistributedSampler = DistributedSampler(samples, ranks, rank, shuffle=False)
+        if len(samples) >= ranks:  # no padding, so that each image counts once
+            sampler.total_size, sampler.num_samples = len(samples), len(range(rank, len(samples), ranks))
+        # Without gradients a larger batch fits, unless the images are large.
+        return self._loader(samples, max(self.batch_size // ranks, min(250, 2**20 // prod(self.shape)), 1), sampler)
+
+    def _loader(self, samples: "_Samples", size: int, sampler: DistributedSampler) -> DataLoader:
+        return DataLoader(
+            samples,
+            batch_size=size,
+            sampler=sampler,
+            collate_fn=tuple,
+            num_workers=0 if isinstance(samples.x, Tensor) else self.workers or 0,
+            generator=torch.Generator(),  # with one of its own, a loader leaves the training's random stream alone
+        )
 
 
-class _Tensors(Dataset):
+def _check_classes(source: str, present: Tensor) -> None:
+    """The network gets an output for every number up to the largest label."""
+    if (largest := int(present[-1])) >= min(MAX_CLASSES, max(1000, 2 * len(present))):
+        raise InputError(
+            f"{source} has the label {largest}, among {len(present)} distinct ones; mend it if it is a stray, or else "
+            f"number the classes from 0 without gaps, up to {MAX_CLASSES:,}"
+        )
+
+
+class _Samples(Dataset):
     """Hands out a whole batch with one indexing operation."""
 
-    def __init__(self, x: Tensor, y: Tensor) -> None:
+    def __init__(self, x: Tensor | Lazy, y: Tensor) -> None:
         self.x, self.y = x, y
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, rows: int | Tensor) -> Split:
-        x = self.x[rows]
-        return x / 255 if x.dtype == torch.uint8 else x, self.y[rows]
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        x, y = self.__getitems__([row])
+        return x[0], y[0]
 
-    def __getitems__(self, rows: list[int]) -> Split:
-        return self[torch.tensor(rows)]
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        x = self.x[index := torch.tensor(rows)]
+        return x / 255 if x.dtype == torch.uint8 else x, self.y[index]
 
 
-def _loader(images: _Tensors, size: int, sampler: DistributedSampler, drop_last: bool = False) -> DataLoader:
-    # With a generator of its own, a loader leaves the training's random stream alone.
-    return DataLoader(
-        images, batch_size=size, sampler=sampler, collate_fn=tuple, drop_last=drop_last, generator=torch.Generator()
-    )
+class _Shares(DistributedSampler):
+    """One rank's share of each batch. The batches are the same on any number of ranks, whose shares may differ by one.
+
+    A short last batch is dropped: it is a noisy step, and batch norm fails on a single image.
+    """
+
+    def __init__(self, samples: _Samples, rank: int, ranks: int, batch_size: int, seed: int) -> None:
+        super().__init__(samples, 1, 0, seed=seed)
+        self._size = max(min(batch_size, len(samples)), ranks)  # every rank needs a sample
+        self._own, self._batches = slice(rank, None, ranks), max(1, len(samples) // self._size)
+        self.share = len(range(self._size)[self._own])
+
+    def __len__(self) -> int:
+        return self._batches * self.share
+
+    def __iter__(self) -> Iterator[int]:
+        batches = np.resize(list(super().__iter__()), (self._batches, self._size))
+        return iter(batches[:, self._own].ravel().tolist())
 
 
 def augment(x: Tensor, shift: int, flip: bool) -> Tensor:

@@ -1,14 +1,17 @@
 """What the readers of users' files share."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from certlight.certify.errors import InputError
+from certlight.certify.limits import check_sample
+from certlight.datamodules.lazy import Lazy
 
-Split = tuple[Tensor, Tensor]
+Split = tuple[Lazy, Tensor]  # samples and labels
 
 MAX_BYTES = 8 * 2**30
 NO_LABEL = -1
@@ -38,7 +41,7 @@ class Reading:
 PLAINLY = Reading()
 
 
-def unlabelled(x: Tensor) -> Split:
+def unlabelled(x: Lazy) -> Split:
     return x, torch.full((len(x),), NO_LABEL)
 
 
@@ -46,6 +49,7 @@ def height_and_width(resize: int | list[int] | None) -> tuple[int, int] | None:
     sides = [resize] if isinstance(resize, int) else resize
     if sides is not None and (len(sides) not in (1, 2) or not all(1 <= side <= 2**14 for side in sides)):
         raise InputError(f"resize takes a side, or a height and a width, from 1 to {2**14}; got {resize}")
+    check_sample("a resized image", [sides[0], sides[-1]] if sides else [])
     return None if sides is None else (sides[0], sides[-1])
 
 
@@ -57,14 +61,19 @@ def resized(images: Tensor, size: tuple[int, int] | None) -> Tensor:
         raise InputError(f"only images can be resized, and the samples have shape {tuple(images.shape[1:])}")
     from torchvision.transforms.v2.functional import resize
 
-    check_size("the resized images", images[:, :, 0, 0].nbytes * size[0] * size[1])
     result = resize(images, list(size)).contiguous()
-    return result.clamp_(images.min(), images.max())  # rounding could leave the range
+    ends = images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True)
+    return result.clamp_(*ends)  # rounding could leave the range
+
+
+def as_asked(x: Lazy, reading: Reading) -> Lazy:
+    x = x.then(partial(resized, size=reading.resize)) if reading.resize else x
+    return x.then(Tensor.float) if reading.raw else x
 
 
 def check_size(what: Path | str, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(
             f"{what} would take {size / 2**30:.0f} GiB of memory, past the limit of {MAX_BYTES // 2**30} GiB; "
-            "use fewer or smaller images, or a LightningDataModule"
+            "save it with numpy.savez, uncompressed and in C order, which is read a part at a time"
         )

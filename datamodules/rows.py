@@ -14,6 +14,7 @@ import torch
 from charset_normalizer import from_bytes
 
 from certlight.certify.errors import InputError, first_line
+from certlight.datamodules.lazy import Lazy
 from certlight.datamodules.reading import Reading, Split, check_size, unlabelled
 
 SUFFIXES = (".csv", ".tsv")
@@ -70,7 +71,7 @@ def read_table(path: Path, reading: Reading) -> Table:
     columns = list(map(sheet.column, reading.columns)) if reading.columns else [c for c in sheet.columns if c != label]
     if not columns:
         raise InputError(f"{path} has no column beside its labels; add the inputs")
-    x = torch.tensor([sheet.numbers(name) for name in columns], dtype=torch.float32).T.contiguous()
+    x = Lazy.of(torch.tensor([sheet.numbers(name) for name in columns], dtype=torch.float32).T.contiguous())
     if not (label and reading.labelled):
         return Table(unlabelled(x), columns, reading.classes)
     y, classes = _labels(sheet, label, reading.classes)

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
+from torch import Tensor
+
+from certlight.datamodules import lazy
 from certlight.datamodules.images import ImageData
 from certlight.datamodules.reading import Reading
 from certlight.datamodules.rows import by_column
@@ -45,11 +48,17 @@ class TableData(ImageData):
         if isinstance(scale, Mapping):
             scale = by_column(scale, self.state_dict().get("columns"))
         elif scale == "std":
-            scale = self.splits["train"][0].std(0).tolist()
+            scale = self._typical.std(0).tolist()
         return {"range": self._range, "eps_scale": scale}
+
+    @property
+    def _typical(self) -> Tensor:
+        """The training samples, or evenly spaced ones if they are too many for the memory."""
+        x = self.opened["train"][0]
+        return x.load() if x.nbytes <= lazy.IN_MEMORY else x.spread()
 
     def network_arguments(self) -> dict[str, Any]:
         """They standardise each column, or each channel, as their first layer."""
-        columns = self.splits["train"][0].transpose(0, 1).flatten(1)
+        columns = self._typical.transpose(0, 1).flatten(1)
         std = columns.std(1).nan_to_num()
         return super().network_arguments() | {"mean": columns.mean(1).tolist(), "std": (std + (std == 0)).tolist()}

@@ -21,6 +21,8 @@ FORBIDDEN = {
 # The parts of `certify`. Each imports only from those before it.
 LAYERS = [
     "errors",
+    "limits",
+    "devices",
     "settings",
     "methods",
     "results",
@@ -88,9 +90,9 @@ def test_no_module_uses_the_names_that_a_project_may_have_for_itself():
     assert not [pair for folder in FOLDERS for pair in imports(folder) if pair[1].partition(".")[0] in FOLDERS]
 
 
-def test_data_modules_take_only_the_error_class_from_certify():
+def test_data_modules_take_only_errors_and_limits_from_certify():
     taken = {name.rpartition(".")[0] for _, name in imports("datamodules") if name.startswith("certlight.certify")}
-    assert taken == {"certlight.certify.errors"}
+    assert taken == {"certlight.certify.errors", "certlight.certify.limits"}
 
 
 def test_only_the_graph_asks_what_kind_an_operation_is():

@@ -5,7 +5,9 @@ import inspect
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
@@ -17,7 +19,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError, first_line
-from certlight.train.classes import build, checked, import_from_here, named_spec, resolve, with_current_paths
+from certlight.datamodules.sources import lies_in
+from certlight.train.classes import build, import_from_here, named_spec, resolve, with_current_paths
+from certlight.train.recipes import check_size
+from certlight.train.trust import checked
 
 FORMAT = 1
 KEY = "certlight"
@@ -53,6 +58,7 @@ def read(path: str | Path, trust: bool = False) -> Any:
     if not path.is_file():
         inside = next(path.rglob("*.ckpt"), None) if path.is_dir() else None
         raise InputError(f"{path} is not a file; give a checkpoint" + (f", such as {inside}" if inside else ""))
+    _check_unpacked(path)
     try:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_plain_data()):
             safe = path.suffix.lower() == ".safetensors"
@@ -65,9 +71,23 @@ def read(path: str | Path, trust: bool = False) -> Any:
         if isinstance(error, ImportError | AttributeError):
             raise InputError(f"{path} needs code that is not here ({first_line(error)}); set PYTHONPATH") from None
         raise InputError(f"{path} is cut off, or is not a checkpoint; copy or save it again") from None
-    if isinstance(saved, Mapping) and KEY in saved and saved[KEY].get("format") != FORMAT:
-        raise InputError(f"{path} has format {saved[KEY].get('format')}, and this is {FORMAT}; upgrade certlight")
+    if isinstance(saved, Mapping):
+        check_size(path, [saved.get(key) for key in (KEY, "hyper_parameters", "callbacks")])
+        if KEY in saved and (found := saved[KEY].get("format") if isinstance(saved[KEY], Mapping) else None) != FORMAT:
+            raise InputError(f"{path} has format {found}, and this is {FORMAT}; upgrade certlight")
     return saved
+
+
+def _check_unpacked(path: Path) -> None:
+    """torch stores tensors as they are, so a file that unpacks to far more than its size is not torch's."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if (size := sum(member.file_size for member in archive.infolist())) > 2**30 + 10 * path.stat().st_size:
+            raise InputError(f"{path} would unpack to {size / 2**30:.0f} GiB; save it with torch.save, uncompressed")
+
+
+def usable_here(data: dict[str, Any]) -> dict[str, Any]:
+    """Our data module's arguments, without a `data_dir` that lacks the data: we would download to it."""
+    return {key: value for key, value in data.items() if key != "data_dir" or lies_in(data["source"], value)}
 
 
 def _plain_data() -> list[Any]:
@@ -96,17 +116,23 @@ def load(path: str | Path, *, network: str | nn.Module | None = None, trust: boo
             path of a class or of a function that builds one, or YAML with that `class_path` and its `init_args`.
         trust: Let the file import and run any code.
     """
+    return load_model(path, network=network, trust=trust).network
+
+
+def load_model(path: str | Path, *, trust: bool = False, network: str | nn.Module | None = None) -> Checkpoint:
+    """As `load`, with what the file says of its run."""
     if not is_onnx(path):
-        return load_checkpoint(path, trust=trust, network=network).network
+        return load_checkpoint(path, trust=trust, network=network)
     if network is not None:
-        raise InputError("network is for a state dict or a checkpoint; an ONNX file holds its own network")
+        raise InputError("--network is for a state dict or a checkpoint; an ONNX file holds its own network")
     from certlight.certify.onnx_model import load_onnx
 
-    return load_onnx(Path(path).expanduser())
+    import_from_here()
+    return Checkpoint(load_onnx(Path(path).expanduser()))
 
 
 def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.Module | None = None) -> Checkpoint:
-    """As `load`, with what the file says of its run. Naming a `network` trusts that class alone."""
+    """As `load_model`, for any file but ONNX. Naming a `network` trusts that class alone."""
     import_from_here()
     saved = read(path, trust)
     if isinstance(saved, nn.Module):

@@ -1,24 +1,19 @@
-"""Classes that a user or a checkpoint names: which may be imported, and how they are built."""
+"""Classes that a user or a checkpoint names, and how they are built."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-import certlight
 from _certlight_aliases import FOLDERS, new_name, users_own
 from certlight.certify.errors import InputError, first_line
 from certlight.datamodules.files import is_file_name
 from certlight.train import recipes
-
-_TRUSTED: tuple[str, ...] = ("certlight.train.", "certlight.callbacks.", "certlight.datamodules.")
-_TRUSTED += ("torch.nn.modules.", "torch.optim.")
-_TRUSTED += ("pytorch_lightning.callbacks.", "pytorch_lightning.loggers.", "pytorch_lightning.strategies.")
-_TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "monitor", "filename", "label", "name"}
+from certlight.train.trust import TEXT_KEYS, check_trusted
 
 
 def names_class(text: str) -> bool:
@@ -26,39 +21,8 @@ def names_class(text: str) -> bool:
     return text.lstrip().startswith("{") or bool(re.fullmatch(r"(\w+\.)+[A-Z]\w*[a-z0-9A-Z]", text) and _no_file(text))
 
 
-def check_trusted(config: Any) -> None:
-    """Refuse a checkpoint's settings if building from them could import anything but certlight's own parts."""
-    for name in _foreign(config, ""):
-        raise InputError(f"the checkpoint names {name}, which is not part of certlight; pass --trust if you trust it")
-
-
 def _no_file(text: str) -> bool:
     return not is_file_name(text) and not Path(text).exists()
-
-
-def _foreign(value: Any, key: str) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _foreign(item, name)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _foreign(item, key)
-    elif key == "class_path":
-        # The name is checked before the import, and the class after it: a module also holds what it imported.
-        home = str(value).replace("torch.nn.", "torch.nn.modules.")
-        public = home.startswith("certlight.") and home.removeprefix("certlight.") in dir(certlight)
-        if not (public or home.startswith(_TRUSTED)) or not _is_trusted(resolve(value)):
-            yield str(value)
-    elif (
-        isinstance(value, str)
-        and key not in _TEXT_KEYS
-        and not (re.fullmatch(r"[\w-]{0,99}", value) and not Path(value).is_file())
-    ):
-        yield value  # the parser also takes a bare string for a class, or for a file of further settings
-
-
-def _is_trusted(found: Any) -> bool:
-    return isinstance(found, type) and found.__module__.startswith(_TRUSTED)
 
 
 def current_path(path: str, theirs_first: bool) -> str:
@@ -87,13 +51,7 @@ def with_current_paths(config: Any, theirs_first: bool, key: str = "") -> Any:
         return {name: with_current_paths(value, theirs_first, name) for name, value in config.items()}
     if isinstance(config, list):
         return [with_current_paths(value, theirs_first, key) for value in config]
-    return current_path(config, theirs_first) if isinstance(config, str) and key not in _TEXT_KEYS else config
-
-
-def checked(spec: Any, trust: bool) -> dict[str, Any]:
-    if not trust:
-        check_trusted(spec)
-    return spec
+    return current_path(config, theirs_first) if isinstance(config, str) and key not in TEXT_KEYS else config
 
 
 def import_from_here() -> None:
@@ -134,7 +92,7 @@ def build(spec: Any) -> Any:
 def named_spec(text: str, recorded: dict[str, Any] | None, trust: bool) -> dict[str, Any]:
     """The class that the user names, with the arguments that the file records for it unless the user gives some."""
     try:
-        spec = yaml.load(text, recipes.Loader) if text.lstrip().startswith("{") else {"class_path": text}
+        spec = recipes.parse(text) if text.lstrip().startswith("{") else {"class_path": text}
         spec = with_current_paths(spec, theirs_first=True)
         kind = resolve(spec["class_path"])
     except (yaml.YAMLError, KeyError):

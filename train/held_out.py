@@ -1,24 +1,29 @@
 """The test split that a model is certified on."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.datamodules.files import is_table, names
 from certlight.datamodules.folders import class_names
-from certlight.datamodules.reading import PLAINLY, Reading, Split, height_and_width, resized
-from certlight.datamodules.sources import NAMES, canonical, load_split, load_splits
-from certlight.train.checkpoints import OWN_DATA, Checkpoint
-from certlight.train.classes import build, checked, named_spec, names_class
+from certlight.datamodules.lazy import Lazy
+from certlight.datamodules.reading import PLAINLY, Reading, Split, as_asked, height_and_width
+from certlight.datamodules.sources import NAMES, canonical, open_split, open_splits
+from certlight.train.checkpoints import OWN_DATA, Checkpoint, usable_here
+from certlight.train.classes import build, named_spec, names_class
+from certlight.train.trust import checked
 
 
 class TestData(NamedTuple):
-    x: Tensor
+    x: Lazy
     y: Tensor
     classes: list[str] | None = None
     columns: list[str] | None = None
@@ -35,17 +40,16 @@ def load_test_data(
         reading = _as_the_run_read(reading, own_run, seen, data)
     if own_run and (not data or canonical(data) == own_run["data"]):
         data, options = own_run["data"], own_run["init_args"]
-        if not data_dir and Path(options.get("data_dir") or ".").is_dir():  # on another machine it is not
-            data_dir = options.get("data_dir")
-        same = {"val_size": options["val_size"], "seed": options["seed"], "trained_on": seen.get("sha256")}
+        data_dir = data_dir or usable_here(options).get("data_dir")
+        same = {"val_size": options["val_size"], "seed": options["seed"], "seen": seen}
         as_trained = _as_the_run_read(PLAINLY, own_run, seen, None)
-        x, y = load_splits(own_run["data"], data_dir=data_dir, reading=as_trained, **same)["test"]
-        split = resized(x, reading.resize), y
+        x, y = open_splits(own_run["data"], data_dir=data_dir, reading=as_trained, **same)["test"]
+        split = as_asked(x, Reading(resize=reading.resize)), y
     elif data and not names_class(data):
-        split = load_split(data, "test", data_dir=data_dir, reading=reading)
+        split = open_split(data, "test", data_dir=data_dir, reading=reading)
     else:
         x, y = _from_datamodule(checkpoint, data, data_dir)
-        return TestData(resized(x, reading.resize), y, from_loader=True)
+        return TestData(as_asked(x, Reading(resize=reading.resize)), y, from_loader=True)
     assert data
     classes, columns = (None, None) if canonical(data) in NAMES else names(data, reading)
     return TestData(*_as_trained(split, data, seen), classes and (seen.get("classes") or classes), columns)
@@ -86,7 +90,7 @@ def _as_trained(split: Split, source: str, seen: dict[str, Any]) -> Split:
         if strange := [own[label] for label in y.unique().tolist() if own[label] not in known]:
             raise InputError(f"the run had no class {strange[0]!r}, only {', '.join(known)[:200]}; rename or remove it")
         y = torch.tensor([known.index(name) if name in known else -1 for name in own])[y]
-    return x.repeat(1, 3, 1, 1) if (x.shape[1], seen.get("channels")) == (1, 3) else x, y
+    return x.then(lambda grey: grey.repeat(1, 3, 1, 1)) if (x.shape[1], seen.get("channels")) == (1, 3) else x, y
 
 
 def _test_split(datamodule: Any) -> Split:
@@ -98,18 +102,41 @@ def _test_split(datamodule: Any) -> Split:
         raise InputError(
             f"{type(datamodule).__name__} is no LightningDataModule with a test_dataloader; give other --data"
         )
-    batches = []
     with torch.random.fork_rng([]):  # the same samples in the same order, even if it splits or shuffles at random
         torch.default_generator.manual_seed(0)
         datamodule.prepare_data()
         datamodule.setup("test")
-        for batch in loaders_of(datamodule, datamodule.test_dataloader())[0]:
-            match datamodule.on_after_batch_transfer(datamodule.on_before_batch_transfer(batch, 0), 0):
-                case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-                    batches.append((x, y))
-                case _:
-                    raise InputError("a test batch must be tensors (images, labels), or have the keys image and label")
+        split = _spooled(_batches(datamodule, loaders_of(datamodule, datamodule.test_dataloader())[0]))
     datamodule.teardown("test")
-    if not batches:
+    if split is None:
         raise InputError(f"{type(datamodule).__name__} has no test samples; give other --data")
-    return torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])
+    return split
+
+
+def _batches(datamodule: Any, loader: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    for batch in loader:
+        match datamodule.on_after_batch_transfer(datamodule.on_before_batch_transfer(batch, 0), 0):
+            case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
+                yield x.detach().cpu(), y.cpu()
+            case _:
+                raise InputError("a test batch must be tensors (images, labels), or have the keys image and label")
+
+
+def _spooled(batches: Iterator[tuple[Tensor, Tensor]]) -> Split | None:
+    """A loader may give other samples when it is asked again, so they are kept, in a temporary file."""
+    labels, kinds = [], set()
+    with TemporaryFile() as file:
+        for x, y in batches:
+            file.write(x.contiguous().view(-1).view(torch.uint8).numpy().data)
+            labels.append(y.clone())
+            kinds.add((x.dtype, x.shape[1:]))
+        if len(kinds) > 1:
+            raise InputError("the test batches differ in the shape or the type of their samples; make them alike")
+        if not file.tell():
+            return None
+        file.flush()
+        (dtype, shape), y = kinds.pop(), torch.cat(labels)
+        stored = np.memmap(file, mode="r").reshape(len(y), -1)
+    return Lazy(
+        lambda rows: torch.from_numpy(stored[rows.numpy()]).view(dtype).view(-1, *shape), torch.arange(len(y))
+    ), y

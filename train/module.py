@@ -13,8 +13,11 @@ from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import CatMetric
 
-from certlight.certify.errors import InputError, first_line
-from certlight.certify.samples import check_range
+from certlight.callbacks.packages import check_strategy
+from certlight.callbacks.smoothing import SmoothingCertification
+from certlight.certify.errors import InputError, RunError, first_line
+from certlight.certify.graph.modules import broken_weights
+from certlight.certify.samples import check_range, scaled
 from certlight.certify.settings import Settings
 from certlight.certify.specs.label import check_labels
 from certlight.train.checkpoints import FORMAT, KEY
@@ -62,7 +65,11 @@ class Classifier(pl.LightningModule):
         return self.network(x)
 
     def setup(self, stage: str) -> None:
+        check_strategy(self.trainer)
         self.adopt_domain(getattr(self.trainer, "datamodule", None))
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, SmoothingCertification) and (warning := callback.mismatch(**self._noise())):
+                rank_zero_warn(warning)
 
     def adopt_domain(self, datamodule: Any) -> None:
         """Take `range` and `eps_scale` from a data module that has them, and check each ε against those."""
@@ -107,6 +114,8 @@ class Classifier(pl.LightningModule):
             self._finish()
 
     def on_train_epoch_end(self) -> None:
+        # Reading them is a collective, which rank 0's progress bar has begun. The others must join it before any other.
+        _ = self.trainer.callback_metrics
         self._finish()
         self.log("train/seconds", time.perf_counter() - self._began, sync_dist=True)  # with its validation
 
@@ -134,9 +143,20 @@ class Classifier(pl.LightningModule):
         self.log("test/acc", (predictions == labels).float().mean(), sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_finite()
+        checkpoint[KEY] = {"format": FORMAT, "config": self.config, **self._noise()}
+
+    def _noise(self) -> dict[str, Any]:
         noise = next((term.noise for term in self.terms if isinstance(term, Gaussian)), None)
-        trained_with = {"sigma": noise.sigma, "noise": noise.name} if noise else {}
-        checkpoint[KEY] = {"format": FORMAT, "config": self.config, **trained_with}
+        return {"sigma": noise.sigma, "noise": noise.name} if noise else {}
+
+    def _check_finite(self) -> None:
+        """A loss that is NaN shows in the weights, unless a gradient scaler has skipped its step."""
+        if self.trainer.strategy.reduce_boolean_decision(broken_weights(self.network) is not None, all=False):
+            raise RunError(
+                f"the weights stopped being finite in epoch {self.current_epoch}, and no checkpoint holds them; "
+                "lower the learning rate, or set --trainer.gradient_clip_val"
+            )
 
     def _start_epoch(self) -> None:
         """Ranks share the run's seed, but must not share their noise. And a resumed run draws what it would have."""
@@ -153,6 +173,7 @@ class Classifier(pl.LightningModule):
         return groups[0]["lr"]
 
     def _finish(self) -> None:
+        self._check_finite()
         for term in self.terms:
             term.finish(self.network, lambda tensor: self.trainer.strategy.reduce(tensor, reduce_op="sum"))
 
@@ -165,7 +186,7 @@ class Classifier(pl.LightningModule):
     def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
         match batch:
             case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-                x = (x / 255 if x.dtype == torch.uint8 else x).to(self.dtype)
+                x = scaled(x).to(self.dtype)
                 if not self._checked:
                     self._check(x, y)
                 return x, y.long()
@@ -197,8 +218,6 @@ class Classifier(pl.LightningModule):
             )
 
     def _suspects(self) -> Sequence[str]:
-        if not math.isfinite(sum(float(parameter.detach().sum()) for parameter in self.parameters())):
-            return ["the weights are no longer finite (lower the learning rate, or set gradient_clip_val)"]
         suspects = []
         for term in self.terms:
             if isinstance(term, L1 | ReluStability):

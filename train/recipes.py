@@ -1,16 +1,19 @@
 """Finds and reads config files as people write them."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from certlight.certify.errors import InputError
+from certlight.certify.limits import read_at_most
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 FRACTION = re.compile(r"[-+]?\d+(\.\d*)? ?/ ?0*[1-9]\d*(\.\d*)?$")
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**24, 2**22, 50
 
 
 def fraction(text: str) -> float:
@@ -22,16 +25,46 @@ class Loader(yaml.SafeLoader):
     """Reads 2/255 and 1e-4 as numbers, and refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value]
-        for i, (key, _) in enumerate(node.value):
-            if key.value in keys[:i]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_size("the YAML", node)
+        return super().construct_document(node)
 
 
 for _pattern in (FRACTION, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")):
     Loader.add_implicit_resolver("!number", _pattern, list("-+.0123456789"))
 Loader.add_constructor("!number", lambda _, node: fraction(node.value))
+
+
+def check_size(what: Path | str, settings: Any) -> None:
+    """Aliases, in YAML or in a pickle, let a few lines stand for billions of values."""
+    level, count = [settings], 0
+    for _ in range(MAX_DEPTH):
+        containers = [parts for value in level if (parts := _parts(value))]
+        if (count := count + sum(map(len, containers))) > MAX_VALUES:
+            raise InputError(f"{what} holds over {MAX_VALUES:,} settings, once its aliases are written out; drop some")
+        if not (level := list(chain.from_iterable(containers))):
+            return
+    raise InputError(f"{what} is nested too deeply; no setting lies more than a few levels down")
+
+
+def _parts(value: Any) -> Collection[Any]:
+    value = value.value if isinstance(value, yaml.CollectionNode) else value
+    return value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+
+
+def parse(text: str | bytes) -> Any:
+    """Given bytes, YAML tells UTF-8 from UTF-16 by the byte-order mark."""
+    try:
+        return yaml.load(text, Loader)
+    except RecursionError:
+        raise InputError("the YAML is nested too deeply; no setting lies more than a few levels down") from None
 
 
 def find(name: str) -> Path:
@@ -47,10 +80,10 @@ def find(name: str) -> Path:
 
 
 def read(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
     try:
-        # Given bytes, YAML tells UTF-8 from UTF-16 by the byte-order mark.
-        config = yaml.load(data, Loader)
+        config = parse(read_at_most(path, MAX_BYTES))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}; mend the YAML") from None

@@ -1,94 +1,24 @@
-"""A run's folder and display: its logger, checkpoints, progress bar, and history after a resume."""
+"""A run's folder: choosing it, holding it against other runs, and its history after a resume."""
 
 import csv
-import math
+import hashlib
+import json
+import os
 import shutil
-import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
-from pytorch_lightning.loggers import CSVLogger
-from pytorch_lightning.utilities import rank_zero_only
-from torch import Tensor
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-from certlight.callbacks.base import Certification
+from certlight.certify.errors import InputError
+from certlight.certify.results.folder import locked
+from certlight.train.keeping import UNLOGGED
 
-
-class _Kept(ModelCheckpoint):
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Lightning forgets the best score if the folder has moved, or is only spelt another way."""
-        here = str(Path(self.dirpath or "", Path(state_dict["best_model_path"]).name))
-        if Path(here).is_file():
-            scores = dict.fromkeys([here] if self.monitor else [], state_dict["best_model_score"])
-            paths = {"dirpath": self.dirpath, "best_model_path": here, "kth_best_model_path": here}
-            super().load_state_dict(state_dict | paths | {"best_k_models": scores})
-
-
-class BestCheckpoint(_Kept):
-    """On a small subset scores often tie, and then the later weights are the better trained."""
-
-    def check_monitor_top_k(self, trainer: pl.Trainer, current: Tensor | None = None) -> bool:
-        tie = current is not None and self.best_model_score is not None and bool(current == self.best_model_score)
-        return super().check_monitor_top_k(trainer, current) or tie
-
-
-class LastCheckpoint(_Kept):
-    """Apart from the best one, since `save_last` moves only when that does."""
-
-
-def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_folder: bool) -> list[pl.Callback]:
-    """`last.ckpt` and, unless the user monitors something, `best.ckpt` by certified accuracy, exact before any other.
-
-    In a `shared_folder` the names are numbered, so that an earlier run's files stay.
-    """
-    kept: list[pl.Callback] = []
-    certifying = [callback for callback in callbacks if isinstance(callback, Certification)]
-    if certifying and not any(isinstance(callback, ModelCheckpoint) and callback.monitor for callback in callbacks):
-        first = min(certifying, key=lambda callback: callback.group != "exact")
-        monitor = [name for name in first.metrics(first.certifiers[0]) if "/certified_acc" in name][-1]
-        period = math.lcm(first.every_n_epochs, validation_period)
-        kept.append(
-            BestCheckpoint(
-                filename="best",
-                monitor=monitor,
-                mode="max",
-                every_n_epochs=period,
-                enable_version_counter=shared_folder,
-            )
-        )
-    return [*kept, LastCheckpoint(filename="last", save_on_train_epoch_end=True, enable_version_counter=shared_folder)]
-
-
-class Progress(TQDMProgressBar):
-    """A line for each epoch, with names short enough to leave room for the bar. A log file gets no bar."""
-
-    def __init__(self) -> None:
-        super().__init__(refresh_rate=5 if sys.stderr.isatty() else 0, leave=True)
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
-        if not self.refresh_rate and trainer.is_global_zero:
-            shown = ", ".join(f"{name}={value}" for name, value in self.get_metrics(trainer, pl_module).items())
-            print(f"Epoch {trainer.current_epoch}: {shown}", file=sys.stderr)
-
-    def on_exception(self, *_: Any) -> None:
-        for bar in (self._val_progress_bar, self._train_progress_bar):  # so that the error gets a line of its own
-            if bar is not None:
-                bar.close()
-
-    def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
-        return {
-            name.removeprefix("val/").replace("/certified_acc_", "@").replace("/certified_acc", ""): f"{value:.1%}"
-            for name, value in sorted(trainer.progress_bar_metrics.items())
-        }
-
-    def init_validation_tqdm(self) -> Any:
-        bar = super().init_validation_tqdm()
-        bar.close()
-        return bar
+_HISTORY = ".metrics.csv.before"
 
 
 def run_of(checkpoint: Path) -> Path | None:
@@ -97,30 +27,89 @@ def run_of(checkpoint: Path) -> Path | None:
     return folder if checkpoint.resolve().parent.name == "checkpoints" and (folder / "config.yaml").is_file() else None
 
 
-def csv_logger(root: str, name: str, checkpoint: Path | None) -> CSVLogger:
-    """A new folder, unless the run goes on from its last checkpoint: an earlier one would overwrite what followed."""
+class _NewRun(CSVLogger):
+    def reserve(self) -> None:
+        """Make the folder. Runs that start at the same moment would otherwise choose the same version."""
+        while True:
+            try:
+                return Path(self.log_dir).mkdir(parents=True)
+            except FileExistsError:
+                if not Path(self.log_dir).exists():  # a file is in the way, further up
+                    raise
+                self._version = int(self.version) + 1
+
+
+def loggers(given: list[Logger], root: str, name: str, checkpoint: Path | None) -> list[Logger]:
+    """The first of them names the run's folder, so ours goes before one that has no folder for each run.
+
+    The folder is new, unless the run goes on from its last checkpoint: an earlier one would overwrite what followed.
+    """
+    if given and isinstance(given[0], CSVLogger | TensorBoardLogger):
+        return given
     if checkpoint and checkpoint.name == "last.ckpt" and (folder := run_of(checkpoint)):
-        return CSVLogger(folder.parent, name="", version=folder.name)
-    return CSVLogger(root, name=name)
+        return [CSVLogger(folder.parent, name="", version=folder.name), *given]
+    return [_NewRun(root, name=name), *given]
 
 
-@rank_zero_only
-def keep_history(logger: CSVLogger, checkpoint: Path, epoch: int, step: int) -> None:
+def root_for_job(root: str, settings: dict[str, Any]) -> str:
+    """Lightning's `default_root_dir`. Under SLURM it keeps there, and resumes from, what a requeued job had."""
+    if not SLURMEnvironment.detect():
+        return root
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:8]
+    return f"{root}/slurm_{os.environ.get('SLURM_JOB_ID')}_{digest}"
+
+
+@contextmanager
+def claimed(logger: Any) -> Iterator[None]:
+    """Holds the logger's folder against other runs. If the run is refused, a folder that it made is removed."""
+    if logger is None or "://" in logger.log_dir:
+        yield
+        return
+    new_parents = [parent for parent in Path(logger.log_dir).parents if not parent.exists()]
+    is_new = not Path(logger.log_dir).exists()
+    if isinstance(logger, _NewRun):
+        logger.reserve()
+    folder = Path(logger.log_dir)
+    try:
+        with locked(folder, "wait for it, or resume from a copy of the checkpoint"):
+            yield
+    except InputError:
+        if is_new and not any(folder.rglob("*.ckpt")):
+            shutil.rmtree(folder, ignore_errors=True)
+            for parent in new_parents:
+                with suppress(OSError):
+                    parent.rmdir()
+        raise
+
+
+def keep_history(logger: CSVLogger, checkpoint: Path, saved: Mapping[str, Any]) -> None:
     """Start the log with what came before the checkpoint. Lightning's logger would delete it."""
     if not (source := run_of(checkpoint)):
         return
-    metrics = source / "metrics.csv"
-    rows = list(csv.DictReader(metrics.read_text("utf-8-sig").splitlines())) if metrics.exists() else []
+    target, metrics = Path(logger.log_dir).resolve(), source / "metrics.csv"
+    if target == source:  # it is kept aside until the new one is whole
+        if metrics.exists() and not (source / _HISTORY).exists():
+            metrics.rename(source / _HISTORY)
+        metrics = source / _HISTORY
     with warnings.catch_warnings(action="ignore"):
         writer = logger.experiment
-    for row in rows:
-        if None not in row.values() and row["step"].isdecimal() and int(row["step"]) < step:  # not torn by a kill
-            writer.log_metrics({key: value for key, value in row.items() if value}, int(row["step"]))
+    for row in _rows_before(metrics, saved):
+        writer.log_metrics({key: value for key, value in row.items() if value != ""}, int(row["step"]))
     writer.save()
-    target = Path(logger.log_dir).resolve()
+    (target / _HISTORY).unlink(missing_ok=True)
     for file in source.glob("certificates/epoch_*/*.jsonl") if target != source else ():
-        if int(file.parent.name.removeprefix("epoch_")) <= epoch:
+        if int(file.parent.name.removeprefix("epoch_")) <= saved["epoch"]:
             copy = target / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
             shutil.copyfile(source / "certificates" / f"{file.stem}.json", copy.parent.parent / f"{file.stem}.json")
+
+
+def _rows_before(metrics: Path, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    rows = list(csv.DictReader(metrics.read_text("utf-8-sig").splitlines())) if metrics.exists() else []
+    whole = [row for row in rows if None not in row.values() and row["step"].isdecimal()]  # not torn by a kill
+    before: list[dict[str, Any]] = [row for row in whole if int(row["step"]) < saved["global_step"]]
+    last_step = saved["global_step"] - 1
+    if UNLOGGED in saved and not any(row.get("train/loss") and int(row["step"]) == last_step for row in before):
+        before.append(saved[UNLOGGED] | {"epoch": saved["epoch"], "step": last_step})
+    return before

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +15,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import first_run
+from certlight.certify.graph.modules import first_run, true_float32
 from certlight.certify.graph.passes import folded
 from certlight.certify.graph.tracer import trace
 from certlight.certify.graph.values import Interval
-from certlight.certify.samples import check_range, per_input
+from certlight.certify.samples import check_range, per_input, scaled
 from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.schedules import Ramp
@@ -41,7 +41,7 @@ class Step:
         self.limits = domain.limits if domain else PIXELS
         self.scale: Tensor | float = 1.0
         if domain and domain.eps_scale is not None:
-            self.scale = per_input("eps_scale", domain.eps_scale, x).float()
+            self.scale = per_input("eps_scale", domain.eps_scale, x, torch.float32)
         self.network, self.x, self.y, self.epoch, self.inputs = network, x, y, epoch, x
         self._bounds: dict[tuple[float, int | None], list[Interval]] = {}
         self._norms: dict[nn.Module, str] = {
@@ -60,13 +60,11 @@ class Step:
         """The verifier's graph, in float32 and differentiable. Batch norm uses the statistics of `inputs`."""
         if self._norms and not self._normed:
             self.forward(self.inputs)
-        statistics = {}
+        statistics: dict[str, Tensor] = {}
         for module, x in self._normed.items():
             # Gradients must flow through these, or bounds could be shrunk by a scaling that batch norm undoes.
-            axes = [0, *range(2, x.ndim)]
-            mean = x.float().mean(axes, keepdim=True)
-            statistics[f"{self._norms[module]}.running_mean"] = mean.flatten()
-            statistics[f"{self._norms[module]}.running_var"] = (x - mean).square().mean(axes)
+            mean, variance = _batch_statistics(x.float(), module)
+            statistics |= {f"{self._norms[module]}.running_mean": mean, f"{self._norms[module]}.running_var": variance}
         with eval_mode(self.network):
             return folded(trace(lambda x: functional_call(self.network, statistics, x), self.x, torch.float32))
 
@@ -85,9 +83,26 @@ class Step:
     def relu_inputs(self) -> list[int]:
         return [node.inputs[0] for node in self.graph.nodes if node.op.splits]
 
-    def float32(self) -> torch.autocast:
-        """A bound is a small difference of large numbers, which 16 bits would lose."""
-        return torch.autocast(self.x.device.type, enabled=False)
+    def float32(self) -> AbstractContextManager[None]:
+        """A bound is a small difference of large numbers, which 16 bits or TF32 would lose."""
+        return true_float32(self.x.device)
+
+
+def _batch_statistics(x: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance. For a synchronised `norm` they are those of all ranks' batches together."""
+    axes = [0, *range(2, x.ndim)]
+
+    def average(values: Tensor) -> Tensor:
+        if not (isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()):
+            return values.mean(axes)
+        from torch.distributed.nn.functional import all_reduce
+
+        own = torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())])
+        totals = all_reduce(own, group=norm.process_group or torch.distributed.group.WORLD)
+        return totals[:-1] / totals[-1]
+
+    mean = average(x)
+    return mean, average((x - mean.view(-1, *[1] * (x.ndim - 2))).square())
 
 
 class Term:
@@ -120,7 +135,7 @@ class Term:
         if strange := domain.keys() - {"range", "eps_scale"}:
             raise InputError(f"a loss takes range and eps_scale, but not {min(strange)}; normalise inside the network")
         settings = Settings(**domain)
-        x = x / 255 if x.dtype == torch.uint8 else x
+        x = scaled(x)
         if not self._checked:  # only once, since it waits for the device
             check_range(x, settings.limits)
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False), eval_mode(network):

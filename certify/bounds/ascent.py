@@ -14,7 +14,7 @@ class _Layer:
         assert tuning.parameters is not None and tuning.rows is not None
         self.tuning, self.values, self.best = tuning, tuning.parameters, tuning.parameters.detach().clone()
         self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
-        self.rate, self.ceiling = self.best.new_tensor(0.3), self.best.new_tensor(1.0)
+        self.rate, self.ceiling = self.best.new_full((), 0.3), self.best.new_ones(())
         if tuning.side is not None:
             # α lies in [0, 1], but β has the scale of its layer's coefficients.
             rows, split = tuning.rows.detach().abs(), tuning.side.abs().float()

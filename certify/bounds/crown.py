@@ -12,6 +12,7 @@ from torch import Tensor
 from certlight.certify.bounds.ascent import Ascent
 from certlight.certify.bounds.intervals import margin_matrix
 from certlight.certify.bounds.rounding import Rounding
+from certlight.certify.devices import chunk_elements
 from certlight.certify.graph import TINY
 from certlight.certify.graph.graph import Graph, Node
 from certlight.certify.graph.ops import Op, Relaxation, Tuning
@@ -19,11 +20,6 @@ from certlight.certify.graph.values import Form, Interval
 from certlight.certify.regions.base import Region
 
 Tunings = dict[int, Tuning]  # by node
-
-
-def chunk_elements(device: torch.device) -> int:
-    """How many numbers one tensor of a batch should hold: a CPU is fastest within its caches."""
-    return 2**18 if device.type == "cpu" else 2**25
 
 
 class Crown:
@@ -155,19 +151,33 @@ class Crown:
         readers = {source: op for op, inputs in self.graph.nodes if not op.affine for source in inputs}
         depth = self.graph.propagate(0, _mixing_depth)
         changed = new_box
+        wanted = [
+            i
+            for i, (op, _) in self.graph.steps()
+            # Over a box, the first layer's intervals are exact.
+            if (depth[i] == 1 and not self.region.fills_box if first_only else depth[i] > 1)
+            and i in readers
+            and op.affine
+        ]
+        # Branching calls this in every round, and on a GPU a few needless rows cost less than a wait for each layer.
+        ahead = self._open_neurons({i: readers[i] for i in wanted}) if new_box and self.bounds[0].lower.is_cuda else {}
         for i, node in self.graph.steps():
             if changed:
                 inputs = [self.bounds[j] for j in node.inputs]
                 fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)
                 self.bounds[i] = self.bounds[i].intersect(fresh)
-            # Over a box, the first layer's intervals are exact.
-            wanted = depth[i] == 1 and not self.region.fills_box if first_only else depth[i] > 1
-            if wanted and i in readers and node.op.affine:
-                self.tighten_node(i, steps, None if first_only else readers[i])
+            if i in wanted:
+                self.tighten_node(i, steps, None if first_only else readers[i], ahead.get(i))
                 changed = True
 
-    def tighten_node(self, node: int, steps: int, reader: Op | None = None) -> None:
-        """Shrink the bounds of the neurons that matter to their `reader`, or else of all."""
+    def _open_neurons(self, readers: dict[int, Op]) -> dict[int, Tensor]:
+        """By node, the pairs of a sample and a neuron that matter to its reader."""
+        masks = {i: reader.undecided(self.bounds[i]).flatten(1) for i, reader in readers.items()}
+        counts = torch.stack([mask.sum() for mask in masks.values()]).tolist() if masks else []
+        return {i: masks[i].nonzero_static(size=count) for i, count in zip(masks, counts, strict=True)}
+
+    def tighten_node(self, node: int, steps: int, reader: Op | None = None, chosen: Tensor | None = None) -> None:
+        """Shrink the bounds of the `chosen` neurons, or else of those that matter to their `reader`, or else of all."""
         lower, upper = (bound.clone(memory_format=torch.contiguous_format) for bound in self.bounds[node])
         self.bounds[node] = Interval(lower, upper)
         # Upper bounds first: most open ReLUs turn out to be off, and then need no lower one.
@@ -175,7 +185,7 @@ class Crown:
             wanted = reader.undecided(self.bounds[node]) if reader else upper > lower
             if steps and wanted.dim() > 2:  # in a wide convolution, tuning takes long and gains little
                 wanted &= wanted.sum(tuple(range(1, wanted.dim())), keepdim=True) <= 128
-            owner, neurons = wanted.flatten(1).nonzero().unbind(1)
+            owner, neurons = (wanted.flatten(1).nonzero() if chosen is None else chosen).unbind(1)
             signs = side.new_full((len(owner),), sign)
 
             def rows(part: slice, neurons: Tensor = neurons, signs: Tensor = signs, owner: Tensor = owner) -> Form:

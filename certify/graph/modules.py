@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, compress
 
 import torch
 from torch import Tensor, nn
@@ -94,30 +94,56 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return next((t.dtype for t in _weights(model)), torch.float32)
 
 
-def at_least_float32(model: nn.Module) -> nn.Module:
-    """The model itself or, if its weights have 16 bits, a float32 copy: certificates speak of that copy."""
-    if all(t.element_size() >= 4 for t in _weights(model)):
+def broken_weights(model: nn.Module) -> str | None:
+    """The name of a parameter that is not finite, or of a buffer with a NaN: a mask may hold infinities."""
+    flags = {name: ~tensor.isfinite().all() for name, tensor in model.named_parameters()}
+    flags |= {name: tensor.isnan().any() for name, tensor in model.named_buffers() if tensor.layout == torch.strided}
+    broken = torch.stack([flag.to(device_of(model)) for flag in flags.values()]).tolist() if flags else []
+    return next(compress(flags, broken), None)
+
+
+def provable(model: nn.Module) -> nn.Module:
+    """The model itself, or the copy that certificates speak of: in float32 if it has 16 bits, and not on MPS.
+
+    Proofs need float64, which Apple's GPUs lack.
+    """
+    narrow, on_mps = any(t.element_size() < 4 for t in _weights(model)), device_of(model).type == "mps"
+    if not narrow and not on_mps:
         return model
+    # Pruning and weight norm leave computed weights in a layer, which `deepcopy` refuses.
+    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     with torch.inference_mode(False):
-        return copy.deepcopy(model).float()
+        memo = {id(tensor): tensor.detach().to("cpu" if on_mps else tensor.device, copy=True) for tensor in held}
+        twin = copy.deepcopy(model, memo)
+        twin = twin.float() if narrow else twin
+        return twin.cpu() if on_mps else twin
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """With no autocast and no TF32."""
+    backends = torch.backends
+    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+    precisions = [(kernel, kernel.fp32_precision) for kernel in kernels]
+    try:
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for kernel, precision in precisions:
+            kernel.fp32_precision = precision
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode and true float32, outside inference mode and without gradients. Everything is restored after."""
     modes = [(module, module.training) for module in model.modules()]
-    backends = torch.backends
-    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    precisions = [(kernel, kernel.fp32_precision) for kernel in kernels]
     try:
         with suppress(NotImplementedError):  # a program from torch.export has its mode built in
             model.eval()
-        for kernel in kernels:
-            kernel.fp32_precision = "ieee"
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False):
+        with torch.inference_mode(False), torch.no_grad(), true_float32(device_of(model)):
             yield
     finally:
         for module, training in modes:
             module.training = training
-        for kernel, precision in precisions:
-            kernel.fp32_precision = precision

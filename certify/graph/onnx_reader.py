@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from torch import Tensor
 
 from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph import onnx_sizes
 from certlight.certify.graph.rules import OPERATORS
 from certlight.certify.graph.tracer import Refusal
 
@@ -62,6 +63,7 @@ def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
             raise UnsupportedError(f"{what} is not supported by the bounds; replace it, or certify by smoothing")
         if missing := set(node.input) - values.keys() - {""}:
             raise UnsupportedError(f"{what} reads {missing.pop()!r}, which no earlier node gives in a supported way")
+        onnx_sizes.check_node(node, proto, values, varying)
         try:
             if kind in OPERATORS:
                 attributes = {a.name: _attribute(a) for a in node.attribute} | {"outputs": len(node.output)}

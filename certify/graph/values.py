@@ -83,7 +83,7 @@ class Tube(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """Where each row's window lies. Many rows share a place, so each place is listed once.
+    """Where each row's window lies. Many rows may share a place, which is then listed once.
 
     Row i belongs to the sample `owner[place[i]]`, and its top left corner is `position[place[i]] * stride - padding`.
     """
@@ -116,7 +116,12 @@ class Form:
             return cls(rows.view(-1, *shape), shape, owner)
         channels, height, width = shape
         rows = sign.new_zeros(len(neurons), channels).scatter_(1, neurons[:, None] // (height * width), sign[:, None])
-        places, place = (owner * (height * width) + neurons % (height * width)).unique(return_inverse=True)
+        places, place = (
+            owner * (height * width) + neurons % (height * width),
+            torch.arange(len(owner), device=owner.device),
+        )
+        if not places.is_cuda:  # sharing them would wait for the device
+            places, place = places.unique(return_inverse=True)
         position = torch.stack([places // width % height, places % width], dim=1)
         return cls(rows[..., None, None], shape, owner, Patch(place, places // (height * width), position))
 

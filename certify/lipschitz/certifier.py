@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from certlight.certify.certifier import Certifier, Samples, Sizes
 from certlight.certify.graph import passes
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, replay
+from certlight.certify.graph.modules import device_of, evaluating, provable, replay
+from certlight.certify.limits import check_outputs
 from certlight.certify.lipschitz.constants import Constants
 from certlight.certify.lowering import lower
 from certlight.certify.methods.lipschitz import LipschitzSettings
@@ -49,7 +50,7 @@ class Lipschitz(LipschitzSettings, Certifier):
     @staticmethod
     def constant(model: nn.Module, x: Tensor) -> float:
         """An upper bound on the ℓ2 Lipschitz constant of `model`'s outputs, for inputs of the shape of `x`'s."""
-        model = at_least_float32(model)
+        model = provable(model)
         with evaluating(model):
             return _constant(prepared(model, pixels(x[:1], device_of(model)), classifies=False), x, None)
 
@@ -117,6 +118,7 @@ class Lipschitz(LipschitzSettings, Certifier):
 def _graph(model: nn.Module, x: Tensor, scale: Tensor | None) -> Graph:
     """With a `scale`, its input is δ, and its first step gives x + `scale` · δ but for the constant."""
     graph = lower(model, pixels(x[:2], device_of(model)), torch.float64)
+    check_outputs(graph.outputs)
     return graph if scale is None else passes.scaled(graph, scale.to(device_of(model)))
 
 

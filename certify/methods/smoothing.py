@@ -35,6 +35,16 @@ class VoteSettings(Settings):
 
     needs, smoothed = ("sigma",), True
 
+    def mismatch(self, sigma: float | None = None, noise: str | None = None) -> str | None:
+        # The discretised Gaussian stands in for the Gaussian.
+        kinds = {"gaussian" if kind in ("discrete", None) else kind for kind in (noise, self.noise)}
+        if sigma is None or (sigma == self.sigma and len(kinds) == 1):
+            return None
+        return (
+            f"the network was trained with {noise} noise of σ = {sigma:g}, but is certified "
+            f"with {self.noise} noise of σ = {self.sigma:g}; the certificates hold, but may be weaker"
+        )
+
 
 @dataclass(kw_only=True, eq=False)
 class SmoothingSettings(VoteSettings):

@@ -12,7 +12,7 @@ from torch import Tensor
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Batch, Form, Interval
-from certlight.certify.samples import as_tensor
+from certlight.certify.samples import as_tensor, scaled
 
 
 class Budget(NamedTuple):
@@ -72,8 +72,8 @@ class Region(Batch):
     def project(self, points: Tensor) -> Tensor:
         """Near points of the sets, on float32's grid wherever a set holds such a number."""
         lower, upper = self.box.to(torch.float32)
-        lower = torch.where(lower < self.lower, lower.nextafter(lower.new_tensor(inf)), lower)
-        upper = torch.where(upper > self.upper, upper.nextafter(upper.new_tensor(-inf)), upper)
+        lower = torch.where(lower < self.lower, lower.nextafter(lower.new_full((), inf)), lower)
+        upper = torch.where(upper > self.upper, upper.nextafter(upper.new_full((), -inf)), upper)
         return points.float().nan_to_num().clamp(lower, upper).double().clamp(*self.box)
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
@@ -106,4 +106,4 @@ def batch_of(name: str, values: Any) -> Tensor:
         raise InputError(f"{name} has shape {tuple(x.shape)}; give a batch, with one row or image for each sample")
     if not (x.double().abs() <= torch.finfo(torch.float32).max).all():
         raise InputError(f"{name} must hold finite numbers that fit in float32")
-    return (x / 255 if x.dtype == torch.uint8 else x).double()
+    return scaled(x).double()

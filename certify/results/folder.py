@@ -9,13 +9,13 @@ import io
 import json
 import os
 import platform
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -24,7 +24,7 @@ from certlight.certify.errors import InputError, first_line
 from certlight.certify.methods import kind_of
 from certlight.certify.results.cohen_log import write_log
 from certlight.certify.results.metrics import left_open, totals
-from certlight.certify.results.records import FORMAT, NEW_SETTINGS, Record
+from certlight.certify.results.records import ACCIDENTS, FORMAT, NEW_SETTINGS, Record
 from certlight.certify.results.summary import as_text, describe, grounds
 
 SUMMARY = "summary.json"
@@ -74,17 +74,34 @@ def counterexample_path(folder: Path, method: str, index: int) -> Path:
     return folder / "counterexamples" / f"{method}_{index}.npz"
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """After a crash, `path` holds either the old content or the new."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """After a crash, `path` holds either the old content or all that was written here."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def locked(folder: Path, remedy: str) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another run is writing to {folder}; {remedy}") from None
+    with held:
+        yield
 
 
 def _lines(records: Iterable[Record]) -> bytes:
@@ -115,26 +132,19 @@ class ResultFolder:
         self.path, self._settings = path, json.loads(json.dumps(settings))
         self.summary: dict[str, Any] = {"format": FORMAT, "model": model, "data": data, "methods": {}}
         self.records: dict[str, dict[int, Record]] = {}
-        self._lock = FileLock(path / ".lock", blocking=False)
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; give --out a folder")
         self._load()  # before the lock, whose file would be a change to a folder that we refuse
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
-        try:
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.path, "wait for it, or give another --out"))
             self._load()
-        except BaseException:
-            self._lock.release()
-            raise
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def _rows(self, method: str) -> Path:
         return self.path / f"{method}.jsonl"
@@ -166,9 +176,10 @@ class ResultFolder:
         """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
         settings, old = self._settings[method], self.summary["methods"].get(method)
         if old:
-            if old["settings"].get("timeout") != settings.get("timeout"):  # what was left open gets another try
-                settled = (r for r in self.records[method].values() if not left_open(r, settings))
-                self.records[method] = {record.index: record for record in settled}
+            # A longer time-out gives what was left open another try, and so does an accident.
+            longer, records = old["settings"].get("timeout") != settings.get("timeout"), self.records[method].values()
+            again = {r.index for r in records if r.reason in ACCIDENTS or (longer and left_open(r, settings))}
+            self.records[method] = {record.index: record for record in records if record.index not in again}
             self._rewrite(method)  # before the summary, which would claim the longer time-out for the old lines
         entry = {"settings": settings, **facts}
         self.summary["methods"][method] = entry

@@ -13,7 +13,7 @@ from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.rounding import rounded_bounds
 from certlight.certify.certifier import in_order, while_evaluating
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import at_least_float32, device_of, evaluating
+from certlight.certify.graph.modules import device_of, evaluating, provable
 from certlight.certify.graph.values import Interval
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.regions.base import Region
@@ -52,7 +52,7 @@ def verify(
         raise InputError(f"the region has {len(region)} samples, but the specification has {len(specification)}")
     if not len(region):
         return []
-    model = at_least_float32(model)
+    model = provable(model)
     records = while_evaluating(model, _records(model, region, specification, settings))
     return in_order(records, len(region), settings.method if progress else None)
 
@@ -98,7 +98,7 @@ def bounds(
     """
     check_choice("method", method, BoundMethod)
     check_choice("arithmetic", arithmetic, Arithmetic)
-    boxes, model = Box(lower, upper), at_least_float32(model)
+    boxes, model = Box(lower, upper), provable(model)
     if not len(boxes):
         raise InputError("lower and upper hold no box")
     with evaluating(model):

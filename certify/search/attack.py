@@ -7,7 +7,7 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from certlight.certify.bounds.crown import chunk_elements
+from certlight.certify.devices import chunk_elements
 from certlight.certify.graph.values import Form
 from certlight.certify.search.problem import FEW_INPUTS, Problem
 from certlight.certify.search.stages import BatchStage, Context

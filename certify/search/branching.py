@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from certlight.certify.search.domains import Domains
+from certlight.certify.devices import CPU, download, free_memory, upload
+from certlight.certify.results.records import NO_MEMORY
+from certlight.certify.search.domains import Domains, positions
 from certlight.certify.search.findings import Ending
 from certlight.certify.search.input_splits import InputSplitter, has_few_inputs
 from certlight.certify.search.jobs import Part
@@ -20,7 +22,7 @@ from certlight.certify.search.problem import Problem
 from certlight.certify.search.relu_splits import ReluSplitter
 from certlight.certify.search.stages import Context, Stage, Work
 
-MEMORY = 2**30  # bytes, for all stacks together
+STACK_SHARE = 1 / 4  # of the free memory, for all stacks together. What a GPU cannot hold moves to the host.
 MOST_PARTS = 32  # more fully split subproblems than this are one MILP, not many
 _AT_ONCE = 16
 
@@ -109,7 +111,9 @@ class Branching:
     def __init__(self, problem: Problem, attack: bool, deadline: float) -> None:
         self.problem, self._deadline, self._keys = problem, deadline, problem.question.keys.tolist()
         self._splitter = (InputSplitter if has_few_inputs(problem) else ReluSplitter)(problem, attack)
-        self._waiting = problem.by_promise().tolist()
+        self._waiting, self._limits = problem.by_promise().tolist(), problem.time_left.tolist()
+        self._open = problem.open.cpu()  # as of the latest round
+        self._room_on_host, self._room_on_device = (STACK_SHARE * free_memory(each) for each in (CPU, problem.device))
         self.trees: list[Tree] = []
 
     @property
@@ -125,14 +129,15 @@ class Branching:
         while self._waiting and len(self.trees) < max(_AT_ONCE, self._splitter.size // 64):
             sample = self._waiting.pop(0)
             floor = torch.where(problem.open[sample], inf, problem.proved.lower[sample])
-            limit = float(problem.time_left[sample])
-            self.trees.append(Tree(sample, self._keys[sample], floor, limit, [self._splitter.roots(sample)]))
+            roots = self._splitter.roots(sample, positions(self._open[sample]))
+            self.trees.append(Tree(sample, self._keys[sample], floor, self._limits[sample], [roots]))
         if monotonic() < self._deadline:
             self._expand()
-        sizes = [sum(domains.bytes for domains in tree.stack) for tree in self.trees]
-        if sum(sizes) > MEMORY:
+        self._open, blurred = self._with_overflow_moved(problem.open, problem.blurred)
+        sizes = [sum(domains.bytes for domains in tree.stack if domains.lower.is_cpu) for tree in self.trees]
+        if sum(sizes) > self._room_on_host:
             self.trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
-        ended, unsettled = [], (problem.open.any(1) & ~problem.blurred).tolist()
+        ended, unsettled = [], (self._open.any(1) & ~blurred).tolist()
         for tree in self.trees:
             if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
                 tree.failure = "timeout"
@@ -143,23 +148,46 @@ class Branching:
         return [self._hand_over(tree) for tree in ended]
 
     def _expand(self) -> None:
-        parts: list[Domains] = []
-        started, room, served = monotonic(), self._splitter.size, []
+        started, room, served = monotonic(), self._splitter.size, {}
         for tree in sorted(self.trees, key=lambda tree: tree.slow):  # each gets a first look before any gets more
             if tree.seconds < tree.limit and (popped := tree.pop(room)):
-                served.append((tree, count := sum(domains.size for domains in popped)))
-                parts, room = parts + popped, room - count
-        if not parts:
+                served[tree] = popped
+                room -= _size(popped)
+        if not served:
             return
-        batch = Domains.join(parts)
-        closed, children, stuck = self._splitter.expand(batch)
-        for (tree, _), bounds in zip(served, closed.split([count for _, count in served]), strict=True):
-            tree.floor = torch.minimum(tree.floor, bounds.amin(0))
-            for domains, kept in ((children, tree.stack), (stuck, tree.stuck)):
-                own = domains if len(served) == 1 else domains.take(domains.sample == tree.sample)
-                kept += [own] if own.size else []
-        for tree, count in served:
-            tree.seconds += (monotonic() - started) * count / batch.size
+        counts = [_size(popped) for popped in served.values()]
+        try:
+            batch = Domains.join([part.to(self.problem.device) for popped in served.values() for part in popped])
+            closed, children, stuck = self._splitter.expand(batch)
+            shares = [[_own(each, tree, len(served) == 1) for each in (children, stuck)] for tree in served]
+        except torch.OutOfMemoryError:
+            self._put_back(served)
+        else:
+            for tree, bounds, (own_children, own_stuck) in zip(served, closed.split(counts), shares, strict=True):
+                tree.floor = torch.minimum(tree.floor, bounds.amin(0))
+                tree.stack += own_children
+                tree.stuck += own_stuck
+        for tree, count in zip(served, counts, strict=True):
+            tree.seconds += (monotonic() - started) * count / sum(counts)
+
+    def _put_back(self, served: dict[Tree, list[Domains]]) -> None:
+        """After a batch that did not fit in memory. The next is half as large."""
+        size = sum(map(_size, served.values()))
+        self._splitter.size, self._room_on_device = max(1, size // 2), self._room_on_device / 2
+        for tree, popped in served.items():
+            tree.stack += reversed(popped)
+            tree.failure = NO_MEMORY if size == 1 else None
+
+    def _with_overflow_moved(self, *wanted: Tensor) -> list[Tensor]:
+        """`wanted` on the host. If the stacks have outgrown the device, they go there too, in the same wait."""
+        places = [(tree.stack, i) for tree in self.trees for i, each in enumerate(tree.stack) if not each.lower.is_cpu]
+        if sum(stack[i].bytes for stack, i in places) <= self._room_on_device:
+            return download(*wanted)
+        arrived = iter(download(*(t for stack, i in places for t in (stack[i].lower, *stack[i].state)), *wanted))
+        for stack, i in places:
+            lower, *state = (next(arrived).clone() for _ in range(1 + len(stack[i].state)))  # out of pinned memory
+            stack[i] = stack[i]._replace(lower=lower, state=tuple(state))
+        return list(arrived)
 
     def problem_of(self, tree: Tree) -> Problem:
         problem = self.problem.one(tree.sample)
@@ -168,7 +196,18 @@ class Branching:
 
     def _hand_over(self, tree: Tree) -> Handover:
         problem = self.problem_of(tree)
-        pending = torch.stack([torch.full_like(tree.floor, inf), *(d.lower.amin(0) for d in tree.stack + tree.stuck)])
+        least = (upload(domains.lower.amin(0), problem.device) for domains in tree.stack + tree.stuck)
+        pending = torch.stack([torch.full_like(tree.floor, inf), *least])
         problem.proved.lower = torch.maximum(problem.proved.lower, torch.minimum(tree.floor, pending.amin(0)))
         parts = self._splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
         return Handover(tree.key, problem, parts, tree.failure)
+
+
+def _size(parts: list[Domains]) -> int:
+    return sum(domains.size for domains in parts)
+
+
+def _own(domains: Domains, tree: Tree, alone: bool) -> list[Domains]:
+    """A tree's part of `domains`, if it has one."""
+    own = domains if alone else domains.take(positions(domains.sample == tree.sample))
+    return [own] if own.size else []

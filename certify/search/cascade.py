@@ -4,17 +4,29 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
+import torch
+
+from certlight.certify.devices import halve_chunks
 from certlight.certify.graph import TINY
 from certlight.certify.methods.exact import SearchSettings
+from certlight.certify.results.records import PENDING
 from certlight.certify.search import policy
 from certlight.certify.search.findings import Ending, Finding, after_second_look
 from certlight.certify.search.jobs import Jobs
 from certlight.certify.search.problem import Network, Problem, Question
-from certlight.certify.search.stages import Context, ended
+from certlight.certify.search.stages import Context, Stage, ended
 from certlight.certify.settings import Arithmetic
 from certlight.certify.solvers.pool import Pool
 from certlight.certify.wrappers import resolution
+
+
+class Paused(NamedTuple):
+    """A problem, and the stages that it has yet to go through."""
+
+    problem: Problem
+    stages: list[Stage]
 
 
 @dataclass
@@ -31,11 +43,18 @@ class Cascade:
             stage.check(self.network.graph)
 
     def run(
-        self, questions: Iterable[Question], minimise: bool = False, arithmetic: Arithmetic | None = None
+        self,
+        questions: Iterable[Question | Paused],
+        minimise: bool = False,
+        arithmetic: Arithmetic | None = None,
+        pause: Callable[[Paused], None] | None = None,
     ) -> Iterator[Finding]:
-        """Findings as they come. A sample that float32's rounding may have kept open gets a second look at the end."""
+        """Findings as they come. A sample that float32's rounding may have kept open gets a second look at the end.
+
+        `pause` takes over the problems that the quick stages leave open. Their findings here are unknown.
+        """
         again: list[tuple[Finding, Question]] = []
-        for ending in self._endings(questions, minimise, arithmetic or self.settings.arithmetic):
+        for ending in self._endings(questions, minimise, arithmetic or self.settings.arithmetic, pause):
             doubtful = ending.doubtful()
             for row, finding in ending.findings().items():
                 if doubtful[row]:
@@ -50,22 +69,50 @@ class Cascade:
             for finding in self.run((question for _, question in again), minimise, "real"):
                 yield after_second_look(first[finding.key], finding)
 
-    def _endings(self, questions: Iterable[Question], minimise: bool, arithmetic: Arithmetic) -> Iterator[Ending]:
+    def _endings(
+        self,
+        questions: Iterable[Question | Paused],
+        minimise: bool,
+        arithmetic: Arithmetic,
+        pause: Callable[[Paused], None] | None,
+    ) -> Iterator[Ending]:
         """Solvers work on one batch's leftovers while the next is being bounded."""
         context = Context(self.settings, self.deadline, Jobs(self.pool, self.settings, self.deadline))
-        needed = max(TINY, resolution(self.network.model, arithmetic))
         try:
             for question in questions:
-                started, question = monotonic(), replace(question, clauses=replace(question.clauses, needed=needed))
-                with context.jobs.sharing_cores():
-                    problem = Problem.pose(self.network, question, arithmetic, minimise)
-                problem.seconds += (monotonic() - started) / len(problem)
-                problem = yield from ended(problem, "clean", ~problem.open.any(1))
-                for stage in policy.stages_for(problem, self.settings) if len(problem) else ():
-                    problem = yield from stage.run(problem, context)
-                    if not len(problem):
-                        break
-                yield from context.jobs.collect(keep=len(question.keys) + 64)
+                batches = (
+                    [question] if isinstance(question, Paused) else self._posed(question, minimise, arithmetic, context)
+                )
+                for problem, stages in batches:
+                    size = len(problem)
+                    problem = yield from ended(problem, "clean", ~problem.open.any(1))
+                    for position, stage in enumerate(stages):
+                        if not len(problem):
+                            break
+                        if pause and not policy.is_quick(stage, problem.device):
+                            yield Ending(problem, "background", PENDING)
+                            pause(Paused(replace(problem, model=torch.nn.Module()), stages[position:]))
+                            break
+                        problem = yield from stage.run(problem, context)
+                    yield from context.jobs.collect(keep=size + 64)
             yield from context.jobs.collect(keep=0)
         finally:
             context.jobs.cancel()
+
+    def _posed(self, question: Question, minimise: bool, arithmetic: Arithmetic, context: Context) -> Iterator[Paused]:
+        """In one batch, or in several if memory runs out."""
+        needed = max(TINY, resolution(self.network.model, arithmetic))
+        waiting = [replace(question, clauses=replace(question.clauses, needed=needed))]
+        while waiting:
+            started, question = monotonic(), waiting.pop()
+            try:
+                with context.jobs.sharing_cores():
+                    problem = Problem.pose(self.network, question, arithmetic, minimise)
+            except torch.OutOfMemoryError:
+                if not (half := len(question.keys) // 2):
+                    raise
+                halve_chunks(question.keys.device)
+                waiting += [question.take(slice(half, None)), question.take(slice(half))]
+                continue
+            problem.seconds += (monotonic() - started) / len(problem)
+            yield Paused(problem, policy.stages_for(problem, self.settings))

@@ -9,13 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certlight.certify.devices import upload
 from certlight.certify.search.attack import descend
 from certlight.certify.search.jobs import Part
 from certlight.certify.search.problem import Problem
 
 
 class Domains(NamedTuple):
-    """A batch of subproblems, each of them a part of one sample's allowed set."""
+    """A batch of subproblems, each of them a part of one sample's allowed set.
+
+    `sample` and `depth` stay on the host, so that keeping the books never waits for the device.
+    """
 
     sample: Tensor
     lower: Tensor  # (domains, targets); ∞ for a target that is closed here, or left to other domains
@@ -23,7 +27,17 @@ class Domains(NamedTuple):
     state: tuple[Tensor, ...]  # the splitter's own
 
     def take(self, rows: Tensor | slice) -> Domains:
-        return Domains(self.sample[rows], self.lower[rows], self.depth[rows], tuple(t[rows] for t in self.state))
+        """`rows` are positions, on the host."""
+        there = rows if isinstance(rows, slice) else upload(rows, self.lower.device)
+        return Domains(self.sample[rows], self.lower[there], self.depth[rows], tuple(t[there] for t in self.state))
+
+    def to(self, device: torch.device) -> Domains:
+        return self._replace(lower=upload(self.lower, device), state=tuple(upload(t, device) for t in self.state))
+
+    @property
+    def owner(self) -> Tensor:
+        """`sample`, on the device."""
+        return upload(self.sample, self.lower.device)
 
     @property
     def size(self) -> int:
@@ -60,7 +74,8 @@ class Splitter(ABC):
         self._descents = cycle((0, 0, 0, 10 if attack else 0))  # every fourth round can afford some steps
 
     @abstractmethod
-    def roots(self, sample: int) -> Domains: ...
+    def roots(self, sample: int, targets: Tensor) -> Domains:
+        """For the open `targets` of a sample, which are on the host."""
 
     @abstractmethod
     def expand(self, domains: Domains) -> Expansion: ...
@@ -74,3 +89,7 @@ class Splitter(ABC):
         if steps := next(self._descents):
             points = descend(self.problem, samples, targets, points, steps, first=0.1)
         self.problem.offer(samples, points)
+
+
+def positions(mask: Tensor) -> Tensor:
+    return mask.nonzero().flatten()

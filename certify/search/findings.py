@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from certlight.certify.results.records import ONLY_REAL, Record
+from certlight.certify.devices import download
+from certlight.certify.results.records import ONLY_REAL, PENDING, Record
 from certlight.certify.search.problem import Problem
 from certlight.certify.settings import Arithmetic
 
@@ -59,7 +60,7 @@ class Ending(NamedTuple):
     def doubtful(self) -> list[bool]:
         """The samples that might have been settled, were it not for float32's rounding."""
         problem = self.problem
-        if problem.rounding.arithmetic == "real" or self.failure == "timeout":
+        if problem.rounding.arithmetic == "real" or self.failure in ("timeout", PENDING):
             return [False] * len(problem)
         unsettled = ~problem.certified & ~problem.seen.falsified
         return (unsettled & (problem.blurred | problem.proved.overflows | _nearly_proved(problem))).tolist()
@@ -70,9 +71,13 @@ class Ending(NamedTuple):
         lower, upper = torch.where(proved.overflows, torch.nan, proved.lower.amin(1)), seen.upper.amin(1)
         verdicts = problem.certified, seen.falsified, proved.overflows, _nearly_proved(problem), proved.trusted
         columns = (problem.question.keys, *verdicts, lower, upper, proved.unstable, problem.seconds)
-        rows = list(zip(*(column.tolist() for column in columns), strict=True))
-        inputs = problem.region.inputs(seen.point)
-        for i in range(len(problem)) if self.which is None else self.which.nonzero().flatten().tolist():
+        which, *on_host = download(torch.ones_like(seen.falsified) if self.which is None else self.which, *columns)
+        is_falsified = on_host[2]
+        rows = list(zip(*(column.tolist() for column in on_host), strict=True))
+        inputs, outputs = problem.region.inputs(seen.point), seen.outputs
+        if (which & is_falsified).any():
+            inputs, outputs = download(inputs, outputs)
+        for i in which.nonzero().flatten().tolist():
             key, certified, falsified, overflows, nearly, trusted, low, high, unstable, seconds = rows[i]
             findings[i] = Finding(
                 key=key,
@@ -83,8 +88,8 @@ class Ending(NamedTuple):
                 reason=None if certified or falsified else self.failure or _reason(overflows, nearly),
                 unstable=unstable,
                 seconds=seconds,
-                counterexample=inputs[i].to("cpu", copy=True) if falsified else None,
-                outputs=seen.outputs[i].to("cpu", copy=True) if falsified else None,
+                counterexample=inputs[i].clone() if falsified else None,
+                outputs=outputs[i].clone() if falsified else None,
                 arithmetic=problem.rounding.arithmetic,
                 trusted=trusted,
             )

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from certlight.certify.bounds.crown import Crown, chunk_elements
+from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.forward import tighten_forward
 from certlight.certify.bounds.rounding import Rounding
+from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.values import Form, Interval
-from certlight.certify.search.domains import Domains, Expansion, Splitter
+from certlight.certify.search.domains import Domains, Expansion, Splitter, positions
 from certlight.certify.search.problem import FEW_INPUTS, Problem
 
 MANY_NEURONS = 2000  # past this, a backward pass for each neuron costs more than it saves in input splits
@@ -32,7 +33,7 @@ class _Pairs(NamedTuple):
 
     domain: Tensor
     target: Tensor
-    bound: Tensor
+    bound: Tensor  # ∞ once the target is closed there
     leading: Tensor  # the term that gave the bound
     terms: Tensor  # each term's own bound
     slopes: Tensor  # and its linear function of the flat inputs
@@ -50,28 +51,31 @@ class InputSplitter(Splitter):
         self.size = max(4, min(8192, chunk_elements(problem.device) // problem.graph.neurons // 2))
         self._forward = carries_forward(problem)
 
-    def roots(self, sample: int) -> Domains:
-        problem, index = self.problem, self.problem.question.keys.new_tensor([sample])
-        lower = torch.where(problem.open[index], problem.proved.lower[index], inf)
-        state = tuple(bound[index] for interval in problem.bounds for bound in interval)
-        return Domains(index, lower, torch.zeros_like(index), state)
+    def roots(self, sample: int, targets: Tensor) -> Domains:
+        problem, own = self.problem, slice(sample, sample + 1)
+        lower = torch.where(problem.open[own], problem.proved.lower[own], inf)
+        state = tuple(bound[own].clone() for interval in problem.bounds for bound in interval)
+        return Domains(torch.tensor([sample]), lower, torch.tensor([0]), state)
 
     def expand(self, domains: Domains) -> Expansion:
         crown = self._tighten(domains)
         pairs = self._bound(domains, crown)
-        proved, pairs = self._clip(pairs, self.problem.goal[domains.sample[pairs.domain], pairs.target], domains)
-        self._try_corners(pairs, domains.sample)
-
+        proved, pairs = self._clip(pairs, self.problem.goal[domains.owner[pairs.domain], pairs.target], domains)
         lower = torch.full_like(domains.lower, inf).index_put_((pairs.domain, pairs.target), pairs.bound)
-        left = (lower < inf).any(1).nonzero().flatten()
-        left = left[lower[left].amin(1).argsort(descending=True)]  # the worst go on top of the stack
+        halves, divisible = self.problem.region.split(_hull(pairs, domains.size), _influence(pairs, domains.size))
+
+        bounds, least, divisible = download(pairs.bound, lower.amin(1), divisible)
+        self._try_corners(pairs, bounds, domains.owner)
+        left = positions(least < inf)
+        left = left[least[left].argsort(descending=True)]  # the worst go on top of the stack
+        divisible &= domains.depth <= _DEEPEST
+
         hidden = tuple(bound for interval in crown.bounds[1:] for bound in interval)
-        rest = Domains(domains.sample, lower, domains.depth, hidden).take(left)
-        cells, influence = _hull(pairs, domains.size).take(left), _influence(pairs, domains.size)[left]
-        return Expansion(proved, *self._halve(rest, cells, influence))
+        rest = Domains(domains.sample, lower, domains.depth, hidden)
+        return Expansion(proved, self._children(rest, left[divisible[left]], halves), rest.take(left[~divisible[left]]))
 
     def _tighten(self, domains: Domains) -> Crown:
-        graph = self.problem.graph.take(domains.sample)
+        graph = self.problem.graph.take(domains.owner)
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         rounding = Rounding.of(graph, bounds[0], self.problem.rounding.arithmetic)  # a small cell has smaller errors
         crown = Crown(graph, bounds, rounding=rounding)
@@ -83,7 +87,7 @@ class InputSplitter(Splitter):
 
     def _bound(self, domains: Domains, crown: Crown) -> _Pairs:
         domain, target = (domains.lower < inf).nonzero().unbind(1)
-        rows, constants = self.problem.clauses.of(domains.sample[domain], target)
+        rows, constants = self.problem.clauses.of(domains.owner[domain], target)
         form = Form(rows.flatten(0, 1), crown.graph.nodes[-1].shape, domain.repeat_interleave(rows.shape[1]))
         form, constant = crown.substitute(crown.graph.last, form)
         terms = ((crown.input_minimum(form) + constant).view_as(constants) + constants).nan_to_num(-inf, -inf, -inf)
@@ -93,45 +97,44 @@ class InputSplitter(Splitter):
         return _Pairs(domain, target, torch.maximum(bound, domains.lower[domain, target]), leading, terms, slopes, cell)
 
     def _clip(self, pairs: _Pairs, goal: Tensor, domains: Domains) -> tuple[Tensor, _Pairs]:
-        """What is proved in all or part of each domain, and the pairs that stay open, in smaller cells.
+        """What is proved in all or part of each domain, and the pairs with smaller cells.
 
         A counterexample lies where every term's linear bound is still under the goal (Zhou et al. 2025).
         """
-        level, whole = goal.nextafter(goal.new_tensor(inf)), pairs.cell
+        level, whole = goal.nextafter(goal.new_full((), inf)), pairs.cell
         cell = _under(whole, pairs.slopes, level[:, None] - pairs.terms)
         cut = (cell.lower > whole.lower).any(1) | (cell.upper < whole.upper).any(1)
         proved = torch.where(pairs.bound > goal, pairs.bound, torch.where(cut, level, inf))
         done = (pairs.bound > goal) | (cell.lower > cell.upper).any(1)
         by_domain = torch.full_like(domains.lower, inf).index_put_((pairs.domain, pairs.target), proved)
-        return by_domain, pairs._replace(cell=cell).take(~done)
+        return by_domain, pairs._replace(cell=cell, bound=pairs.bound.masked_fill(done, inf))
 
-    def _try_corners(self, pairs: _Pairs, samples: Tensor) -> None:
-        if len(pairs.bound):
-            worst = pairs.take(pairs.bound.argsort()[: max(4, len(pairs.bound) // 8)])
+    def _try_corners(self, pairs: _Pairs, bounds: Tensor, samples: Tensor) -> None:
+        """`bounds` are those of the pairs, on the host."""
+        if left := int((bounds < inf).sum()):
+            worst = pairs.take(upload(bounds.argsort()[: min(left, max(4, left // 8))], samples.device))
             slope = worst.slopes[torch.arange(len(worst.bound), device=samples.device), worst.leading]
             points = torch.where(slope > 0, *worst.cell).view(-1, *self.problem.graph.nodes[0].shape)
             self._try(samples[worst.domain], worst.target, points)
 
-    def _halve(self, parents: Domains, cells: Interval, influence: Tensor) -> tuple[Domains, Domains]:
-        """Their children, and the parents that are too small for any."""
-        halves, divisible = self.problem.region.split(cells, influence)
-        divisible &= parents.depth <= _DEEPEST
-        twice = divisible.repeat_interleave(2)
-        children = parents.take(twice.nonzero().flatten() // 2)
-        ends = (end[twice].view(-1, *self.problem.graph.nodes[0].shape) for end in halves)
-        return children._replace(depth=children.depth + 1, state=(*ends, *children.state)), parents.take(~divisible)
+    def _children(self, domains: Domains, parents: Tensor, halves: Interval) -> Domains:
+        children = domains.take(parents.repeat_interleave(2))
+        rows = upload(torch.stack([2 * parents, 2 * parents + 1], 1).flatten(), domains.lower.device)
+        ends = (end[rows].view(-1, *self.problem.graph.nodes[0].shape) for end in halves)
+        return children._replace(depth=children.depth + 1, state=(*ends, *children.state))
 
 
 def _hull(pairs: _Pairs, domains: int) -> Interval:
-    """For each domain, the least cell that holds those of its pairs."""
-    lower, upper = pairs.cell
+    """For each domain, the least cell that holds those of its open pairs."""
+    closed = (pairs.bound == inf)[:, None]
+    lower, upper = pairs.cell.lower.masked_fill(closed, inf), pairs.cell.upper.masked_fill(closed, -inf)
     index, endless = pairs.domain[:, None].expand_as(lower), lower.new_full((domains, lower.shape[1]), inf)
     return Interval(endless.scatter_reduce(0, index, lower, "amin"), (-endless).scatter_reduce(0, index, upper, "amax"))
 
 
 def _influence(pairs: _Pairs, domains: int) -> Tensor:
     """How much each input moves each domain's bounds. The constant keeps any input from staying wide for good."""
-    slopes = pairs.slopes.abs().sum(1)
+    slopes = pairs.slopes.abs().sum(1).masked_fill((pairs.bound == inf)[:, None], 0)
     total = slopes.new_zeros(domains, slopes.shape[1]).index_add_(0, pairs.domain, slopes)
     return total / (total.amax(1, keepdim=True) + 1e-300) + 0.15
 
@@ -141,5 +144,5 @@ def _under(box: Interval, slopes: Tensor, allowance: Tensor) -> Interval:
     reach = (allowance[..., None] / slopes.abs() * (1 + 2.0**-50)).nan_to_num(inf, inf, -inf)
     upper = torch.where(slopes > 0, box.lower[:, None] + reach, inf).amin(1)
     lower = torch.where(slopes < 0, box.upper[:, None] - reach, -inf).amax(1)
-    lower, upper = lower.nextafter(lower.new_tensor(-inf)), upper.nextafter(upper.new_tensor(inf))
+    lower, upper = lower.nextafter(lower.new_full((), -inf)), upper.nextafter(upper.new_full((), inf))
     return Interval(torch.maximum(box.lower, lower), torch.minimum(box.upper, upper))  # crossed, if there is none

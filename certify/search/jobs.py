@@ -111,7 +111,7 @@ class Job:
             problem.proved.trusted |= solution.trusted
             failure = failure or solution.failure
         for target, bound in least.items():
-            problem.prove(0, target, problem.proved.lower.new_tensor(bound))
+            problem.prove(0, target, problem.proved.lower.new_full((), bound))
         problem.seconds += max(0.0, self._ended - self._started)
         failure = None if self._cancelled else failure  # parts that were called off did not run out of time
         return Ending(problem, self.stage, failure or self.inconclusive)

@@ -64,6 +64,11 @@ PLANS: dict[Method, Plan] = {
 }
 
 
+def is_quick(stage: Stage, device: torch.device) -> bool:
+    """Whether training should wait for it, even if it could run in the background, which has only the CPU."""
+    return stage in [each for each, _ in STAGES[: 2 if device.type == "cpu" else None]]
+
+
 def stages_for(problem: Problem, settings: SearchSettings) -> list[Stage]:
     plan = PLANS[settings.method]
     wanted = (*plan.bounds, *["attack"] * settings.attack)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from certlight.certify.bounds.crown import Crown, chunk_elements
+from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.rounding import Rounding, rounded_bounds
+from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import replay
 from certlight.certify.graph.values import Batch, Interval
+from certlight.certify.limits import check_outputs
 from certlight.certify.lowering import lower
 from certlight.certify.regions.base import Region
 from certlight.certify.settings import Arithmetic
@@ -31,7 +33,8 @@ class Network(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module, example: Tensor) -> Network:
-        return cls(model, lower(model, example, torch.float64))
+        check_outputs((graph := lower(model, example, torch.float64)).outputs)
+        return cls(model, graph)
 
     def batch_size(self, device: torch.device) -> int:
         """How many samples to ask about at once."""
@@ -104,7 +107,7 @@ class Problem(Batch):
         return len(self.seconds)
 
     def one(self, sample: int) -> Problem:
-        return self.take(self.question.keys.new_tensor([sample]))
+        return self.take(upload([sample], self.device))
 
     @property
     def device(self) -> torch.device:
@@ -172,13 +175,14 @@ class Problem(Batch):
         least, before = margins.amin(1), seen.upper.amin(1)
         seen.upper.scatter_reduce_(0, samples[:, None].expand_as(margins), margins, "amin")
         best = (least == seen.upper.amin(1)[samples]) & (least < before[samples])
-        unsettled = best & ~seen.falsified[samples]
-        seen.point[samples[unsettled]] = points[unsettled]
-        for row in (best & (least <= 0)).nonzero():
+        unsettled, promising = download(best & ~seen.falsified[samples], best & (least <= 0))
+        if len(rows := upload(unsettled.nonzero().flatten(), self.device)):
+            seen.point[samples[rows]] = points[rows]
+        for row in upload(promising.nonzero(), self.device):
             sample, outputs = samples[row], replay(self.model, region.take(row).inputs(points[row])).double()
-            margin = float(self.clauses.take(sample).margins(outputs).min())
-            if margin < 0 or (margin == 0 and self.clauses.tie_breaks):
-                seen.point[sample], seen.outputs[sample], seen.falsified[sample] = points[row], outputs, True
+            if self.clauses.take(sample).broken_by(outputs):
+                seen.point[sample], seen.outputs[sample] = points[row], outputs
+                seen.falsified.index_fill_(0, sample, True)
 
 
 def open_choices(graph: Graph, bounds: list[Interval], dense_weight: int = 1) -> Tensor:

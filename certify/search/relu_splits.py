@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from certlight.certify.bounds.crown import Tunings, chunk_elements
+from certlight.certify.bounds.crown import Tunings
+from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.ops import Tuning
 from certlight.certify.graph.values import Form
-from certlight.certify.search.domains import Domains, Expansion, Splitter
+from certlight.certify.search.domains import Domains, Expansion, Splitter, positions
 from certlight.certify.search.jobs import Part
 from certlight.certify.search.problem import Problem
 
@@ -32,35 +33,36 @@ class ReluSplitter(Splitter):
         self.layers = {i: node.op for i, node in self.graph.steps() if node.op.splits}
         self.size = max(8, min(8192, 3 * chunk_elements(problem.device) // self.graph.neurons))
 
-    def roots(self, sample: int) -> Domains:
-        (targets,) = self.problem.open[sample].nonzero().unbind(1)
+    def roots(self, sample: int, targets: Tensor) -> Domains:
         lower = self.problem.proved.lower[sample].expand(len(targets), -1)
-        lower = torch.where(torch.arange(lower.shape[1], device=lower.device) == targets[:, None], lower, inf)
-        side = targets.new_zeros(len(targets), sum(prod(op.shape) for op in self.layers.values()), dtype=torch.int8)
+        lower = torch.where(upload(torch.arange(lower.shape[1]) == targets[:, None], lower.device), lower, inf)
+        side = lower.new_zeros(len(targets), sum(prod(op.shape) for op in self.layers.values()), dtype=torch.int8)
         alpha = torch.full_like(side, 0.5, dtype=torch.float16)
         return Domains(torch.full_like(targets, sample), lower, torch.zeros_like(targets), (side, alpha))
 
     def expand(self, domains: Domains) -> Expansion:
         target = domains.lower.argmin(1)
-        goal = self.problem.goal[domains.sample, target]
+        goal = self.problem.goal[domains.owner, target]
         tuned = self._tune(domains, target, goal)
         lower = self._prove(tuned, target, goal)
         closed = torch.where((domains.lower < inf) & (lower > goal)[:, None], lower[:, None], inf)
+        gaps = self._flat([op.gaps(tuned.tunings[i]) for i, op in self.layers.items()], tuned.estimate)
 
-        left = (lower <= goal).nonzero().flatten()
-        left = left[tuned.estimate[left].argsort(descending=True)]  # the worst go on top of the stack
-        self._try_corners(tuned, target, left[-max(4, len(left) // 16) :])
+        still_open, estimate, divisible = download(~(lower > goal), tuned.estimate, (gaps > 0).any(1))
+        left = positions(still_open)
+        left = left[estimate[left].argsort(descending=True)]  # the worst go on top of the stack
+        self._try_corners(tuned, target, upload(left[-max(4, len(left) // 16) :], gaps.device))
 
-        gaps = self._flat([op.gaps(tuned.tunings[i]) for i, op in self.layers.items()], tuned.estimate)[left]
-        rest, stuck = tuned.domains.take(left), ~(gaps > 0).any(1)
-        return Expansion(closed, self._branch(rest.take(~stuck), gaps[~stuck]), rest.take(stuck))
+        parents, stuck = left[divisible[left]], left[~divisible[left]]
+        children = self._branch(tuned.domains.take(parents), gaps[upload(parents, gaps.device)])
+        return Expansion(closed, children, tuned.domains.take(stuck))
 
     def _tune(self, domains: Domains, target: Tensor, goal: Tensor) -> _Tuned:
         """Search for α and β in float32, which only steers."""
-        rows, constants = self._margin(domains.sample, target)
+        rows, constants = self._margin(domains.owner, target)
         form, tunings = rows.to(torch.float32), self._tunings(*domains.state)
         steps = 8 if domains.depth.all() else 24  # all but the roots start from their parents' parameters
-        aim = goal + 2 * self.problem.proved.charge[domains.sample]  # past the goal, since it leaves rounding out
+        aim = goal + 2 * self.problem.proved.charge[rows.owner]  # past the goal, since it leaves rounding out
         self.crown.optimise(self.graph.last, form, tunings, steps, aim - constants)
         at_input, constant = self.crown.substitute(self.graph.last, form, tunings)
         estimate = (self.crown.input_minimum(at_input) + constant + constants).nan_to_num(-inf, -inf, -inf)
@@ -70,16 +72,16 @@ class ReluSplitter(Splitter):
     def _prove(self, tuned: _Tuned, target: Tensor, goal: Tensor) -> Tensor:
         """Each domain's bound, worked out again in float64 where the estimate promises to close it."""
         lower = tuned.domains.lower.amin(1)
-        if len(hopeful := (tuned.estimate > goal).nonzero().flatten()):
-            domains = tuned.domains.take(hopeful)
-            rows, constants = self._margin(domains.sample, target[hopeful])
+        if len(chosen := positions((tuned.estimate > goal).cpu())):
+            domains, hopeful = tuned.domains.take(chosen), upload(chosen, lower.device)
+            rows, constants = self._margin(domains.owner, target[hopeful])
             proved = self.crown.minimum(self.graph.last, rows, self._tunings(*domains.state)) + constants
             lower[hopeful] = torch.maximum(lower[hopeful], proved.nan_to_num(-inf, -inf, -inf))
         return lower
 
     def _try_corners(self, tuned: _Tuned, target: Tensor, worst: Tensor) -> None:
         if len(worst):
-            samples = tuned.domains.sample[worst]
+            samples = tuned.domains.owner[worst]
             form = Form(tuned.at_input.coefficients[worst], tuned.at_input.shape, samples)
             self._try(samples, target[worst], self.problem.region.minimiser(form))
 
@@ -88,7 +90,7 @@ class ReluSplitter(Splitter):
         if not parents.size:
             return parents
         side, parameters = _split(parents, self._choose(parents, gaps))
-        twice = torch.arange(parents.size, device=side.device).repeat_interleave(2)
+        twice = torch.arange(parents.size).repeat_interleave(2)
         children = parents._replace(state=()).take(twice)
         return children._replace(depth=children.depth + 1, state=(side, parameters.half()))
 
@@ -97,7 +99,7 @@ class ReluSplitter(Splitter):
         sizes, neurons = gaps.topk(min(4, gaps.shape[1]))
         if neurons.shape[1] == 1:
             return neurons[:, 0]
-        rows, _ = self._margin(parents.sample.repeat_interleave(2), parents.lower.argmin(1).repeat_interleave(2))
+        rows, _ = self._margin(parents.owner.repeat_interleave(2), parents.lower.argmin(1).repeat_interleave(2))
         form, last = rows.to(torch.float32), self.graph.last
         tried = [self.crown.minimum(last, form, self._tunings(*_split(parents, neuron))) for neuron in neurons.T]
         gains = torch.stack(tried).view(len(tried), -1, 2).sum(2).T
@@ -130,5 +132,8 @@ class ReluSplitter(Splitter):
 def _split(parents: Domains, neuron: Tensor) -> tuple[Tensor, Tensor]:
     """Each row twice: with its `neuron` off, and on. That neuron's α gives way to a β of 0."""
     side, parameters = (part.repeat_interleave(2, 0) for part in parents.state)
-    index, signs = neuron.repeat_interleave(2)[:, None], side.new_tensor([-1, 1]).repeat(len(neuron))[:, None]
+    index, signs = (
+        neuron.repeat_interleave(2)[:, None],
+        upload([-1, 1], side.device, side.dtype).repeat(len(neuron))[:, None],
+    )
     return side.scatter_(1, index, signs), parameters.scatter_(1, index, 0)

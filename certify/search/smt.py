@@ -52,7 +52,7 @@ class SmtJob(Job):
         if not self.problem.region.fills_box:
             raise NoProgramError("smt takes only boxes")
         rows, constants = self.problem.clauses.of(0, part.target)
-        constants = (constants - self._room[part.target]).nextafter(constants.new_tensor(-inf))
+        constants = (constants - self._room[part.target]).nextafter(constants.new_full((), -inf))
         terms = [
             (constant, list(enumerate(row))) for row, constant in zip(rows.tolist(), constants.tolist(), strict=True)
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.drift import at_points, least
 from certlight.certify.bounds.intervals import interval_minimum
+from certlight.certify.devices import in_smaller_chunks
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Form
 from certlight.certify.methods.exact import SearchSettings
@@ -51,7 +53,9 @@ class BatchStage(Stage):
     def run(self, problem: Problem, context: Context) -> Work:
         started, left = monotonic(), float(problem.time_left.clamp(min=0).sum())
         with context.jobs.sharing_cores():
-            self.improve(problem, context, min(context.deadline, started + left / 2))  # half is kept for the rest
+            deadline = min(context.deadline, started + left / 2)  # half is kept for the rest
+            with suppress(torch.OutOfMemoryError):  # whatever it has proved by then holds
+                in_smaller_chunks(problem.device, lambda: self.improve(problem, context, deadline))
         problem.seconds += (monotonic() - started) / len(problem)
         return (yield from ended(problem, self.name, ~problem.open.any(1)))
 

@@ -33,7 +33,7 @@ _FARTHEST = 1e6  # where a search for a radius ends, if the range does not end i
 _Asked = dict[int, tuple[float, float]]  # by a sample's row: its ε, and its seconds
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     x: Tensor
     specification: Specification
     indices: Sequence[int]
@@ -84,7 +84,7 @@ class Verifier(ExactSettings, Certifier):
             self._pool = None
 
     def _solvers(self) -> Pool:
-        self._pool = self._pool or Pool(self.workers or fair_share())
+        self._pool = self._pool or Pool(self.workers or self.cores or fair_share())
         return self._pool
 
     def _check(self, model: nn.Module, x: Tensor) -> None:
@@ -108,7 +108,7 @@ class Verifier(ExactSettings, Certifier):
             records = self._search(cascade, group, minimise)
             yield from self._with_margins(cascade, group, list(records)) if two_passes else records
 
-    def _group(self, network: Network, samples: Samples) -> _Group:
+    def _group(self, network: Network, samples: Samples) -> Group:
         x, y, indices = samples
         device = device_of(network.model)
         batches = (pixels(batch, device) for batch in x.split(network.batch_size(device)))
@@ -116,31 +116,31 @@ class Verifier(ExactSettings, Certifier):
             outputs, nothing = torch.cat([replay(network.model, batch).double() for batch in batches]), [None] * len(x)
             if not outputs.isfinite().all():
                 raise InputError("the network's output is not finite for some sample; look for a NaN in its weights")
-            return _Group(x, Within(outputs - self.tolerance, outputs + self.tolerance), indices, nothing, nothing)
+            return Group(x, Within(outputs - self.tolerance, outputs + self.tolerance), indices, nothing, nothing)
         expected = [None] * len(x) if y is None else y.to(device).split(network.batch_size(device))
         predictions = torch.cat([_predictions(network, *pair) for pair in zip(batches, expected, strict=False)])
         labels = predictions if y is None else y.to(device)
-        return _Group(x, Label(labels), indices, labels.tolist(), predictions.tolist())
+        return Group(x, Label(labels), indices, labels.tolist(), predictions.tolist())
 
     def _region(self, x: Tensor, eps: Any) -> Region:
         if self.relights:
             return Lighting(x, self.brightness, self.contrast)
         return Ball(x, eps, self.norm, range=self.limits, eps_scale=self._scale(x))
 
-    def _questions(self, network: Network, group: _Group, asked: _Asked) -> Iterator[Question]:
+    def _questions(self, network: Network, group: Group, asked: _Asked) -> Iterator[Question]:
         device = device_of(network.model)
         for keys in torch.tensor(list(asked), dtype=torch.long).split(network.batch_size(device)) if asked else ():
             eps, limit = torch.tensor([asked[key] for key in keys.tolist()], dtype=torch.float64, device=device).T
             clauses = group.specification.take(keys).clauses(network.graph.outputs)
             yield Question(keys.to(device), self._region(pixels(group.x[keys], device), eps), clauses, limit)
 
-    def _start(self, group: _Group, key: int) -> EpsSearch:
+    def _start(self, group: Group, key: int) -> EpsSearch:
         common = group.indices[key], group.labels[key], group.predictions[key], self.timeout
         if self.objective == "radius":
             return Bisection(*common, ceiling=self.sizes[0])
         return Descent(*common, values=self.sizes, has_radius=not self.relights)
 
-    def _note(self, search: EpsSearch, group: _Group, finding: Finding, eps: float) -> None:
+    def _note(self, search: EpsSearch, group: Group, finding: Finding, eps: float) -> None:
         distance = inf
         if finding.counterexample is not None and not self.relights:
             x = pixels(group.x[finding.key, None], torch.device("cpu"))
@@ -149,7 +149,7 @@ class Verifier(ExactSettings, Certifier):
             )
         search.note(finding, eps, distance)
 
-    def _search(self, cascade: Cascade, group: _Group, minimise: bool) -> Iterator[Record]:
+    def _search(self, cascade: Cascade, group: Group, minimise: bool) -> Iterator[Record]:
         """Each round asks about the next ε of every sample whose search goes on."""
         searches = {key: self._start(group, key) for key in range(len(group.x))}
         while searches:
@@ -159,7 +159,7 @@ class Verifier(ExactSettings, Certifier):
                 if searches[finding.key].next_eps() is None:
                     yield searches.pop(finding.key).record()
 
-    def _with_margins(self, cascade: Cascade, group: _Group, records: list[Record]) -> Iterator[Record]:
+    def _with_margins(self, cascade: Cascade, group: Group, records: list[Record]) -> Iterator[Record]:
         """The records with their least margins in real arithmetic. A sample of the target's class has none."""
         keys, all_classes = {index: key for key, index in enumerate(group.indices)}, self.target is None
         waiting = {keys[record.index]: record for record in records if all_classes or record.label != self.target}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from certlight.certify.devices import chunk_elements
 from certlight.certify.errors import InputError
 from certlight.certify.graph import passes
 from certlight.certify.graph.graph import Graph
@@ -17,8 +18,8 @@ from certlight.certify.smoothing.noise import Noise
 
 PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
-# Numbers in a batch's widest layer: each CPU thread is fastest within its caches, an accelerator when it is kept busy.
-_THREAD_BATCH, _ACCELERATOR_BATCH = 2**19, 2**27
+# Numbers in a batch's widest layer: each CPU thread is fastest within its caches.
+_THREAD_BATCH = 2**19
 MOST_IMAGES = 500
 
 
@@ -58,7 +59,7 @@ class Forward:
         if compile:
             self._tail = torch.compile(self._tail, dynamic=True)
 
-        budget = _THREAD_BATCH * torch.get_num_threads() if x.device.type == "cpu" else _ACCELERATOR_BATCH
+        budget = _THREAD_BATCH * torch.get_num_threads() if x.device.type == "cpu" else 4 * chunk_elements(x.device)
         fitting = budget // max(width, x[0].numel() // 4)  # the noise is read once, so it may outgrow the cache
         self.batch_size = batch_size or max(8, min(fitting, 2**16))
         self.images = max(1, min(2**21 // (24 * width), MOST_IMAGES))

@@ -11,6 +11,7 @@ from scipy import special
 from torch import Tensor
 
 from certlight.certify.errors import InputError
+from certlight.certify.samples import over_255
 
 
 class Noise(ABC):
@@ -147,7 +148,8 @@ class DiscreteGaussian(Gaussian):
         return torch.bucketize(u, self._tables[device], right=True).sub_(self._reach).float()
 
     def add(self, x: Tensor, delta: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.add((x * 255).round(), delta, out=out).clamp_(-self._margin, self._reach).div_(255)
+        levels = torch.add((x * 255).round(), delta, out=out).clamp_(-self._margin, self._reach)
+        return over_255(levels, out=levels)
 
     def check(self, x: Tensor) -> None:
         if x.is_floating_point() and any(_off_grid(part.float()) for part in x.split(1024)):
@@ -174,4 +176,4 @@ def _symmetric_uniform(shape: Sequence[int], device: torch.device, generator: to
 
 
 def _off_grid(x: Tensor) -> bool:
-    return bool(((x * 255).round() / 255 - x).abs().max() > 2.0**-23)
+    return bool((over_255((x * 255).round()) - x).abs().max() > 2.0**-23)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certlight.certify.devices import upload
 from certlight.certify.smoothing.forward import Forward
 from certlight.certify.smoothing.noise import Noise
 
@@ -57,7 +58,7 @@ class Poll:
 
     def keep(self, wanted: np.ndarray) -> None:
         """Stop polling the images where the mask `wanted` is false."""
-        self._centres = self._centres[torch.from_numpy(wanted)]
+        self._centres = self._centres[upload(wanted.nonzero()[0], self._centres.device)]
         if len(self._streams) > 1:
             self._streams = [stream for stream, kept in zip(self._streams, wanted, strict=True) if kept]
 

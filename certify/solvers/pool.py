@@ -13,25 +13,29 @@ from pathlib import Path
 from typing import Any
 
 import certlight
+from certlight.certify.results.records import SOLVER_DIED
 from certlight.certify.solvers.program import Formula, Program, Solution
 
-# A fresh interpreter, and not multiprocessing: that would import the user's script, and torch with it.
-_COMMAND = [sys.executable, "-P", "-m", "certlight.certify.solvers.worker"]
+
+def cores() -> frozenset[int]:
+    """Those that this process may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def fair_share() -> int:
-    """This process's part of the cores, when several ranks share a machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    """This process's part of the cores, when torchrun has started several on a machine."""
+    return max(1, len(cores()) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-def _spawn() -> subprocess.Popen[bytes]:
+def spawn(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """A fresh interpreter, and not multiprocessing: that would import the user's script, and torch with it."""
+    command = [sys.executable, "-P", "-m", module, *arguments]
     path = os.pathsep.join(filter(None, [str(Path(certlight.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
 
 
-def _end(worker: subprocess.Popen[bytes]) -> None:
+def end(worker: subprocess.Popen[bytes]) -> None:
     worker.kill()
     with suppress(OSError):
         worker.__exit__(None, None, None)
@@ -39,7 +43,7 @@ def _end(worker: subprocess.Popen[bytes]) -> None:
 
 def _end_all(workers: list[subprocess.Popen[bytes]]) -> None:
     while workers:
-        _end(workers.pop())
+        end(workers.pop())
 
 
 class Pool:
@@ -57,10 +61,14 @@ class Pool:
 
     def solve(self, program: Program | Formula, stop: Callable[[], bool]) -> Solution:
         """The program's solution. Once `stop()` holds the worker is killed, and the solution claims nothing."""
+        solution = self._ask(program, stop)
+        return self._ask(program, stop) if solution.failure == SOLVER_DIED else solution
+
+    def _ask(self, program: Program | Formula, stop: Callable[[], bool]) -> Solution:
         try:
             worker = self._idle.pop()
         except IndexError:
-            worker = _spawn()
+            worker = spawn("certlight.certify.solvers.worker")
         assert worker.stdin and worker.stdout
         answered, killed = threading.Event(), threading.Event()
 
@@ -85,8 +93,8 @@ class Pool:
         if solution and not killed.is_set():
             self._idle.append(worker)
         else:
-            _end(worker)
-        return solution or Solution(failure="timeout" if killed.is_set() else "the solver's process died")
+            end(worker)
+        return solution or Solution(failure="timeout" if killed.is_set() else SOLVER_DIED)
 
     def close(self) -> None:
         self._closed.set()

@@ -6,6 +6,8 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from certlight.certify.errors import first_line
 from certlight.certify.solvers.program import Formula, Program, Solution
@@ -25,23 +27,32 @@ def solve(program: Program | Formula) -> Solution:
         return Solution(failure=f"the solver failed: {first_line(error)}")
 
 
-def main() -> None:
+def conversation() -> tuple[Iterator[Any], Callable[[Any], None]]:
+    """What the parent sends, and the way to answer. This process ends when the parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # CBC prints even when told not to
-    programs: queue.SimpleQueue[Program | Formula] = queue.SimpleQueue()
+    received: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         try:
             while True:
-                programs.put(pickle.load(sys.stdin.buffer))
+                received.put(pickle.load(sys.stdin.buffer))
         finally:
             os._exit(0)  # the parent is gone, however it went
 
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        pickle.dump(solve(programs.get()), answers)
+    def answer(value: Any) -> None:
+        pickle.dump(value, answers)
         answers.flush()
+
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(received.get, None), answer
+
+
+def main() -> None:
+    programs, answer = conversation()
+    for program in programs:
+        answer(solve(program))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ class Clauses(Batch):
     def margins(self, outputs: Tensor) -> Tensor:
         return ((self.rows * outputs[:, None, None]).sum(-1) + self.constants).amax(-1)
 
+    def broken_by(self, outputs: Tensor) -> bool:
+        """Whether the `outputs` of its one sample are those of a counterexample."""
+        margin = float(self.margins(outputs).min())
+        return margin < 0 or (margin == 0 and self.tie_breaks)
+
 
 class Specification(Batch, ABC):
     """What a user asks of the outputs, for each sample.

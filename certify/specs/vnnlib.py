@@ -19,7 +19,9 @@ from torch import Tensor
 
 from certlight.certify.errors import InputError, first_line
 from certlight.certify.graph.values import Interval
+from certlight.certify.limits import read_at_most
 
+MAX_BYTES = 2**29
 MAX_ALTERNATIVES = 100_000  # when the disjunctions are multiplied out
 
 Variable = tuple[str, int]  # ("X", 3)
@@ -276,9 +278,8 @@ def parse_query(text: str) -> Query:
 
 def read_query(path: str | Path) -> Query:
     """Read a VNN-LIB file, plain or gzipped."""
-    data = Path(path).read_bytes()
     try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        data = read_at_most(Path(path), MAX_BYTES)
         # Only comments can hold anything but ASCII, so their encoding does not matter.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
         if "\0" in text:
@@ -286,7 +287,7 @@ def read_query(path: str | Path) -> Query:
         return parse_query(text.replace("\r", "\n"))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file: {first_line(error)}") from None
 
 

@@ -331,8 +331,8 @@ def test_the_pool_lives_across_epochs_and_ends_on_an_error(tmp_path, monkeypatch
             if self.current_epoch == 1:
                 raise ZeroDivisionError
 
-    alive, workers, spawn = [], [], pool._spawn
-    monkeypatch.setattr(pool, "_spawn", lambda: workers.append(spawn()) or workers[-1])
+    alive, workers, spawn = [], [], pool.spawn
+    monkeypatch.setattr(pool, "spawn", lambda module: workers.append(spawn(module)) or workers[-1])
     torch.manual_seed(0)
     model = Failing()
     model.net = nn.Sequential(nn.Flatten(), nn.Linear(4, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 2))

@@ -4,15 +4,19 @@ import torch
 from PIL import Image
 
 from certlight.certify.errors import InputError
-from certlight.datamodules import files, folders, reading
+from certlight.datamodules import files, folders
 
 X = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
 Y = np.array([0, 2, 1, 0])
 
 
+def read(*arguments):
+    return {name: (x.load(), y) for name, (x, y) in files.read(*arguments).items()}
+
+
 def read_npz(tmp_path, **arrays):
     np.savez(tmp_path / "data.npz", **arrays)
-    return files.read(tmp_path / "data.npz")
+    return read(tmp_path / "data.npz")
 
 
 def save(path, image, **options):
@@ -67,14 +71,12 @@ def test_bad_arrays_are_named(tmp_path, arrays, cause):
         read_npz(tmp_path, **arrays)
 
 
-def test_a_cut_off_or_huge_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_BYTES", 100)
-    with pytest.raises(InputError, match="past the limit"):
-        read_npz(tmp_path, x=X, y=Y)
+def test_a_cut_off_file_is_refused(tmp_path):
+    read_npz(tmp_path, x=X, y=Y)
     path = tmp_path / "data.npz"
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="cut off"):
-        files.read(path)
+        read(path)
 
 
 def test_a_folder_as_people_have_them(tmp_path):
@@ -89,7 +91,7 @@ def test_a_folder_as_people_have_them(tmp_path):
     for stray in ("README.txt", "cat/Thumbs.db", "cat/._a.PNG", ".ipynb_checkpoints/x.png", "__MACOSX/cat/a.png"):
         (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / stray).write_text("not an image")
-    x, y = files.read(tmp_path)["all"]
+    x, y = read(tmp_path)["all"]
     assert np.array_equal(x, [X[0, [0, 0, 0]], *X[1:], np.full_like(X[0], 128)])
     assert y.tolist() == [0, 0, 0, 1, 1] and folders.class_names(tmp_path) == ["cat", "dög"]
 
@@ -97,7 +99,7 @@ def test_a_folder_as_people_have_them(tmp_path):
 def test_splits_share_their_labels_and_numbered_folders_keep_their_number(tmp_path):
     for name in ("Train/2", "Train/10", "val/10"):
         save(tmp_path / name / "a.png", X[0, 0])
-    splits = files.read(tmp_path)
+    splits = read(tmp_path)
     assert splits["train"][1].tolist() == [10, 2] and splits["test"][1].tolist() == [10]
     assert splits["test"][0].shape == (1, 1, 5, 6)
 
@@ -111,11 +113,11 @@ def test_an_image_that_cannot_be_used_is_named(tmp_path, name, content):
     path = tmp_path / "cat" / name
     path.write_bytes(content) if isinstance(content, bytes) else save(path, content)
     with pytest.raises(InputError, match=name):
-        files.read(tmp_path)
+        read(tmp_path)
 
 
 def test_images_outside_class_folders_get_the_layout(tmp_path):
     save(tmp_path / "a.png", X[0, 0])
     (tmp_path / "cat").mkdir()
     with pytest.raises(InputError, match="class folders"):
-        files.read(tmp_path)
+        read(tmp_path)

@@ -6,11 +6,16 @@ import torch
 from PIL import Image
 
 from certlight import InputError
-from certlight.datamodules.files import names, read
+from certlight.datamodules import files
+from certlight.datamodules.files import names
 from certlight.datamodules.reading import NO_LABEL, Reading
 
 X = np.random.default_rng(0).integers(0, 256, (6, 8, 8)).astype(np.uint8)
 Y = np.arange(6) % 3
+
+
+def read(*arguments):
+    return {name: (x.load(), y) for name, (x, y) in files.read(*arguments).items()}
 
 
 @pytest.mark.parametrize(

@@ -121,8 +121,8 @@ def test_a_step_has_the_same_images_on_any_number_of_devices(numbered):
     assert together == [sorted(step) for step in batches("train_dataloader", 0, 1)]
     validated = [n for rank in range(3) for n in batches("val_dataloader", rank, 3)[0]]
     assert sorted(validated) == batches("val_dataloader", 0, 1)[0]  # each once, though 3 does not divide 7
-    with pytest.raises(InputError, match="multiple"):
-        batches("train_dataloader", 0, 5)
+    uneven = [batches("train_dataloader", rank, 5) for rank in range(5)]
+    assert [sorted(n for shard in step for n in shard) for step in zip(*uneven, strict=True)] == together
 
 
 def test_each_image_is_moved_and_mirrored_by_its_own_draw():

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
-from certlight.certify.errors import InputError, first_line
+from certlight.certify.errors import InputError, RunError, first_line
 from certlight.certify.methods import kind_of
 from certlight.certify.methods import methods as all_methods
 from certlight.train.cli import importing, methods, options
 from certlight.train.cli.parsing import Parser, count
+from certlight.train.cli.team import Team, only_follows, start_importing, under_torchrun, unwinding_on_sigterm
 
 if TYPE_CHECKING:
     from certlight.certify.certifier import Certifier
     from certlight.certify.results.folder import ResultFolder
-    from certlight.certify.results.records import Record
     from certlight.train.cli.inputs import Inputs
-    from certlight.train.cli.team import Team
 
 
 def parser() -> Parser:
@@ -38,12 +36,20 @@ def parser() -> Parser:
     options.add_options(result)
     add = result.add_argument_group("The run").add_argument
     add("--devices", type=count, metavar="N", help="GPUs, or CPU processes if there is no GPU [1]")
+    add("--cluster", metavar="ADDRESS", help="a running Dask cluster, whose workers do the work [none]")
     add("--out", metavar="DIR", help="the result folder [results/MODEL-HASH, from the weights, data and settings]")
     return result
 
 
 def main(argv: list[str]) -> None:
     args = parser().parse_args(argv)
+    if only_follows():
+        start_importing()
+        from certlight.train.cli.clusters import follow
+
+        with unwinding_on_sigterm():
+            follow()
+        return
     given = options.given_options(args)
     if args.method:
         methods.check_options([args.method], given)
@@ -54,84 +60,73 @@ def main(argv: list[str]) -> None:
         raise InputError(f"{args.model} is not a file; give the path of a .ckpt or an .onnx file")
     if (args.devices or 1) > (most := max(8, os.cpu_count() or 1)):
         raise InputError(f"--devices {args.devices} is more than this machine can use; give at most {most}")
-    from certlight.train.cli.team import launch
+    with unwinding_on_sigterm(), _team(args.devices or 1, args.cluster) as team:
+        inputs, certifiers = _load(args, given)
+        team.prepare(inputs, args.network)
+        _run(team, inputs, certifiers, args.out)
 
-    launch(Job(args, given), args.devices or 1)
+
+def _team(devices: int, cluster: str | None) -> AbstractContextManager[Team]:
+    """Dask is imported only if there is more than one process."""
+    if cluster and (devices > 1 or under_torchrun()):
+        raise InputError("--cluster brings its own workers; leave out --devices, and do not start it with torchrun")
+    if not cluster and devices == 1 and not under_torchrun():
+        return nullcontext(Team())
+    if not cluster:
+        start_importing()
+    from certlight.train.cli import clusters
+
+    if cluster:
+        return clusters.running(cluster)
+    return clusters.of_ranks() if under_torchrun() else clusters.local(devices)
 
 
-class Job:
-    """The command, as each process runs it."""
+def _load(args: Namespace, given: dict[str, Any]) -> tuple[Inputs, list[Certifier]]:
+    with importing():
+        from certlight.train.cli.inputs import import_loader, load_inputs
 
-    inputs: Inputs
-    certifiers: list[Certifier]
+        import_loader(Path(args.model))
+    inputs = load_inputs(args, given)
+    certifiers = methods.choose_certifiers(args.method, given, inputs)
+    inputs.check(certifiers)
+    return inputs, certifiers
 
-    def __init__(self, args: Namespace, given: dict[str, Any]) -> None:
-        self.args, self.given = args, given
 
-    def __call__(self, team: Team) -> None:
-        with importing():
-            from certlight.train.cli.inputs import import_loader
+def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: str | None) -> None:
+    from certlight.certify.results.folder import ResultFolder
+    from certlight.train.cli.display import print_changes, print_results, say
 
-            import_loader(Path(self.args.model))
-        with ExitStack() as stack:
-            team.agree(partial(self._load, team, stack))
-            if not team.rank:
-                self._lead(team)
-                return
-            for certifier in self.certifiers:
-                team.run(certifier.method, [], partial(self.inputs.stream, certifier), lambda _: None)
-                certifier.close()
+    settings = {certifier.method: certifier.settings() for certifier in certifiers}
+    out = Path(named_folder).expanduser() if named_folder else inputs.default_folder(settings)
+    with ResultFolder(out, inputs.model, inputs.data, settings) as folder:
+        try:
+            for certifier in certifiers:
+                _certify(team, inputs, certifier, folder)
+        except (OSError, RunError) as error:
+            raise RunError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
+    say(inputs.model["name"] + " on {samples} of {size} samples of {name}".format(**inputs.data))
+    if inputs.y is None and all(certifier.classifies for certifier in certifiers):
+        say("There are no labels, so the model's own predictions are certified, right or wrong.")
+    for method in settings:
+        print_results(method, folder.summary["methods"][method], folder.records[method].values())
+        print_changes(folder.changes(method))
+    if len({kind_of(method).smoothed for method in settings}) > 1:
+        say("\nThe network and the smoothed classifier are two classifiers: a certificate holds only for its own.")
+    say(f"\nResults are in {out}")
 
-    def _load(self, team: Team, stack: ExitStack) -> dict[str, str]:
-        from certlight.train.cli.inputs import claim_device, load_inputs
 
-        self.inputs = load_inputs(
-            self.args, self.given, stack.enter_context(claim_device(team.local_rank, team.local_size))
-        )
-        self.certifiers = methods.choose_certifiers(self.args.method, self.given, self.inputs)
-        for certifier in self.certifiers:
-            stack.enter_context(certifier).check(self.inputs.network, self.inputs.x, self.inputs.y)
-        self.inputs.check_classes()
-        return self.inputs.fingerprint(self._settings())
+def _certify(team: Team, inputs: Inputs, certifier: Certifier, folder: ResultFolder) -> None:
+    from certlight.train.cli.display import progress, say
 
-    def _settings(self) -> dict[str, dict[str, Any]]:
-        return {certifier.method: certifier.settings() for certifier in self.certifiers}
-
-    def _lead(self, team: Team) -> None:
-        from certlight.certify.results.folder import ResultFolder
-        from certlight.train.cli.display import print_changes, print_results, say
-
-        inputs, settings = self.inputs, self._settings()
-        out = Path(self.args.out).expanduser() if self.args.out else inputs.default_folder(settings)
-        with ResultFolder(out, inputs.model, inputs.data, settings) as folder:
-            try:
-                for certifier in self.certifiers:
-                    self._certify(team, certifier, folder)
-            except OSError as error:
-                raise OSError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
-        say(inputs.model["name"] + " on {samples} of {size} samples of {name}".format(**inputs.data))
-        if inputs.y is None and all(certifier.classifies for certifier in self.certifiers):
-            say("There are no labels, so the model's own predictions are certified, right or wrong.")
-        for method in settings:
-            print_results(method, folder.summary["methods"][method], folder.records[method].values())
-            print_changes(folder.changes(method))
-        if len({kind_of(method).smoothed for method in settings}) > 1:
-            say("\nThe network and the smoothed classifier are two classifiers: a certificate holds only for its own.")
-        say(f"\nResults are in {out}")
-
-    def _certify(self, team: Team, certifier: Certifier, folder: ResultFolder) -> None:
-        from certlight.train.cli.display import progress, say
-
-        inputs, method = self.inputs, certifier.method
-        if warning := methods.noise_warning(certifier, inputs):
-            say(warning, stderr=True)
-        folder.begin(method, methods.facts_of(certifier, inputs))
-        todo = [index for index in inputs.indices if index not in folder.records[method]]
-
-        def write(record: Record) -> None:
-            folder.add(method, record, None if record.counterexample is None else inputs.image(record.index))
+    method = certifier.method
+    if warning := certifier.mismatch(inputs.run.sigma, inputs.run.noise):
+        say(f"warning: {warning}", stderr=True)
+    folder.begin(method, methods.facts_of(certifier, inputs))
+    todo = [index for index in inputs.indices if index not in folder.records[method]]
+    records = team.records(certifier, inputs, todo)
+    with closing(records), progress(method, len(inputs.indices), folder.records[method].values()) as advance:
+        for record in records:
+            image = None if record.counterexample is None else inputs.image(record.index)
+            folder.add(method, inputs.in_data_layout(record), image)
             advance(record)
-
-        with certifier, progress(method, len(inputs.indices), folder.records[method].values()) as advance:
-            team.run(method, todo, partial(inputs.stream, certifier), write)
-        folder.finish(method)
+    folder.finish(method)

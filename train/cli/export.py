@@ -62,16 +62,17 @@ def main(argv: list[str]) -> None:
     network = out if out.suffix.lower() == ".onnx" else out / f"{Path(args.model).stem}.onnx"
 
     with importing():
+        from certlight.certify.devices import CPU
         from certlight.certify.graph.modules import first_run
         from certlight.certify.onnx_export import to_onnx
         from certlight.certify.samples import pixels
         from certlight.certify.specs.label import check_labels
         from certlight.certify.specs.vnnlib import robustness_query
-        from certlight.train.cli.inputs import CPU, load_inputs
+        from certlight.train.cli.inputs import load_inputs
 
-    inputs = load_inputs(args, {}, CPU)
+    inputs = load_inputs(args, {})
     eps = _tracked_eps(inputs.run.tracked) if queries and args.eps is None else args.eps
-    x = pixels(inputs.x, CPU)
+    x = pixels(inputs.x.load(), CPU)
     files = {network: to_onnx(inputs.network, x)}
     if queries:
         if inputs.y is None or inputs.defaults or any(_OTHER_INPUTS & e["settings"].keys() for e in inputs.run.tracked):

@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,20 +17,23 @@ import yaml
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.plugins.io import CheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from certlight.certify.devices import cuda_problem, usable_gpus
 from certlight.certify.errors import InputError, first_line
-from certlight.datamodules.files import is_table, read
 from certlight.datamodules.images import ImageData
 from certlight.datamodules.sources import canonical
-from certlight.train import checkpoints, classes, recipes, runs
+from certlight.train import checkpoints, classes, keeping, recipes, runs
+from certlight.train.cli import run_settings
 from certlight.train.module import Classifier
+from certlight.train.progress import Progress
 
-_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
 _CLASS_PATH = re.compile(r"(?<![\w./-])(train|callbacks|datamodules)(\.\w+)*\.[A-Z]\w*")
 _NOISE = (
     ".*does not have many workers",
     ".*LeafSpec",
+    r"\s*Dump of a value that does not round-trip: a tuple",
     ".*smaller than the logging interval",
     ".*exists and is not empty",
     "Be aware that when using `ckpt_path`",
@@ -79,6 +82,7 @@ class CLI(LightningCLI):
     def __init__(self, command: str, words: list[str]) -> None:
         self.command, self.words, self.name = command, words, "default"
         self.saved: dict[str, Any] = {}
+        self.path: Path | None = None
         super().__init__(
             Classifier,
             pl.LightningDataModule,
@@ -99,11 +103,12 @@ class CLI(LightningCLI):
         parser.set_defaults({"data": {"class_path": "certlight.ImageData"}, "trainer.enable_model_summary": False})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        options = list(_options(self.words))
+        options = list(run_settings.options_in(self.words))
         given = dict(options)
+        self.trust = run_settings.trusts(given)
         configs = [recipes.find(value) for option, value in options if option == "--config" and value]
         if path := given.get("--ckpt_path"):
-            self.saved = checkpoints.read(path, "--trust" in given)
+            self.path, self.saved = Path(path).expanduser(), checkpoints.read(path, self.trust)
             if not isinstance(self.saved, dict) or checkpoints.KEY not in self.saved:
                 raise InputError(f"{path} was not written by `fit`; `certify {path} --network CLASS` takes other files")
             run = self.saved[checkpoints.KEY]
@@ -116,39 +121,26 @@ class CLI(LightningCLI):
                 base["data"] = {"source": source}
         if configs:
             self.name = configs[0].stem
-        table = _holds_rows(given, bases)
+        table = run_settings.holds_rows(given, bases)
         if not any("network" in (base.get("model") or {}) for base in bases):
-            bases.insert(0, self._base("--trust" in given, "table" if table else "default"))
+            bases.insert(0, self._base(given, "table" if table else "default"))
         if table:
             parser.set_defaults({"data": {"class_path": "certlight.TableData"}})
         words = [f"--config={json.dumps(base, default=str)}" for base in bases]
-        for option, value in options:
-            if option == "--data" and value and not classes.names_class(value):
-                option = "--data.source"
-            option = {"--label": "--data.label"}.get(option, option)
-            if value and not option.endswith(("dir", "source", "path", "label")):
-                value = _CLASS_PATH.sub(lambda found: classes.current_path(found[0], theirs_first=True), value)
-            if value and recipes.FRACTION.match(value) and not option.endswith(("dir", "source", "path")):
-                value = repr(recipes.fraction(value))
-            if option != "--config" or not value:
-                words.append(option if value is None else f"{option}={value}")
-        self.config = parser.parse_args(words)
+        words += [_spelt(option, value) for option, value in options if option not in ("--config", "--trust")]
+        self.config = parser.parse_args(words + ["--config"] * (given.get("--config", "") is None))
+        if self.config.pop("ckpt_path") != given.get("--ckpt_path") or self.config.pop("trust"):
+            raise InputError("ckpt_path and trust do not belong in a config file; give them on the command line")
         self.config.pop("config", None)
         self.config.pop("label")
-        if self.config.ckpt_path != given.get("--ckpt_path"):
-            raise InputError("ckpt_path does not belong in a config file; give --ckpt_path on the command line")
+        run_settings.follow_sigma(self.config, bases, given)
 
-    def _base(self, trust: bool, recipe: str) -> dict[str, Any]:
-        if not (config := self.saved.get(checkpoints.KEY, {}).get("config")):
-            self.name = recipe if self.name == "default" else self.name
-            return recipes.read(recipes.SHIPPED / f"{recipe}.yaml")
-        # Where a run took place is no part of it: the checkpoint may have come from another machine.
-        left_out = _PLACEMENT if self.command == "fit" else (*_PLACEMENT, "logger")
-        config = config | {"trainer": {key: value for key, value in config["trainer"].items() if key not in left_out}}
-        if not trust:
-            classes.check_trusted(config)
-        self.name = "resumed"
-        return config
+    def _base(self, given: run_settings.Options, recipe: str) -> dict[str, Any]:
+        if self.path and self.saved[checkpoints.KEY].get("config"):
+            self.name = "resumed"
+            return run_settings.inherited(self.saved, self.path, given, self.command == "fit")
+        self.name = recipe if self.name == "default" else self.name
+        return recipes.read(recipes.SHIPPED / f"{recipe}.yaml")
 
     def before_instantiate_classes(self) -> None:
         data, network = self.config.data, self.config.model.network
@@ -161,72 +153,57 @@ class CLI(LightningCLI):
                 if network.class_path.startswith("certlight.") and network.get(f"init_args.{key}", 0) is None:
                     network.init_args[key] = value
         if self.saved and (before := self.saved[checkpoints.KEY]["config"]):
-            self._check_same_run(before, self._settings())
+            run_settings.check_same_run(before, self._settings(), self.command == "fit")
             if (seen := checkpoints.trained_on(self.saved)) and data.class_path in checkpoints.OWN_DATA:
                 same_source = before["data"]["init_args"]["source"] == data.init_args.source
-                if (self.command == "fit" or same_source) and seen != self._data.state_dict():
+                if (self.command == "fit" or same_source) and seen["sha256"] != self._data.state_dict()["sha256"]:
                     raise InputError(
                         f"the training samples in {data.init_args.source} are not the checkpoint's, so its splits "
                         "would mix; restore them, or start a new run without --ckpt_path"
                     )
-        self.path = Path(self.config.pop("ckpt_path") or "").expanduser() if self.saved else None
-        self.trust = self.config.pop("trust")
 
     def after_instantiate_classes(self) -> None:
         self.model.config = self._settings()
         self.model.configure_optimizers()  # a bad setting is refused before the run's folder is made
         if isinstance(self.datamodule, ImageData) and self.config.data.class_path in checkpoints.OWN_DATA:
-            self.datamodule.splits = self._data.splits  # read once
+            vars(self.datamodule).update(vars(self._data) | vars(self.datamodule))  # with what was read already
         self.model.adopt_domain(self.datamodule)
 
     def _settings(self) -> dict[str, Any]:
-        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-        return {key: settings[key] for key in ("seed_everything", "trainer", "model", "data")}
-
-    def _check_same_run(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        """Lightning would let one side win silently."""
-        kept = ("seed_everything", "model.", "data.") if self.command == "fit" else ("model.network.",)
-        old, new = dict(_leaves(before)), dict(_leaves(now))
-        for key in sorted(old.keys() | new.keys()):
-            movable = key.endswith(".data_dir") or (
-                key.endswith(".source") and not Path(old.get(key, "")).exists() and Path(old.get(key, "")).is_absolute()
-            )
-            if key.startswith(kept) and old.get(key) != new.get(key) and not movable:
-                raise InputError(
-                    f"{key.replace('.init_args', '')} is {new.get(key)}, but the checkpoint was trained with "
-                    f"{old.get(key)}; leave it as it was, or start a new run without --ckpt_path"
-                )
+        return run_settings.parts_of(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
 
     def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
-        options = self.config_init.trainer
-        callbacks = (
-            options.callbacks if isinstance(options.callbacks, list) else list(filter(None, [options.callbacks]))
-        )
+        options, fitting = self.config_init.trainer, self.command == "fit"
+        callbacks, plugins = _as_list(options.callbacks), _as_list(options.plugins)
         if options.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
-            callbacks = [*callbacks, runs.Progress()]
-        root = str(options.default_root_dir or "runs")
-        if self.command != "fit":
+            callbacks.append(Progress())
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(keeping.WholeFiles())
+        if not fitting:
             self.save_config_callback = None
         elif options.enable_checkpointing is not False:
-            callbacks = callbacks + runs.checkpoints(
-                callbacks, options.check_val_every_n_epoch or 1, options.logger is False
-            )
-        if options.logger in (None, True):
-            fitting = self.command == "fit"
-            kwargs["logger"] = runs.csv_logger(
-                root, self.name if fitting else self.command, self.path if fitting else None
-            )
-        return super().instantiate_trainer(callbacks=callbacks, default_root_dir=root, **kwargs)
+            callbacks += keeping.checkpoints(callbacks, options.check_val_every_n_epoch or 1, options.logger is False)
+        root = str(options.default_root_dir or "runs")
+        if options.logger is not False:
+            name, path = (self.name, self.path) if fitting else (self.command, None)
+            kwargs["logger"] = runs.loggers(_as_list(options.logger), root, name, path)
+        if options.accelerator == "auto" and torch.cuda.device_count() and not usable_gpus():
+            kwargs["accelerator"] = "cpu"
+        elif options.accelerator in ("gpu", "cuda") and (problem := cuda_problem()):
+            raise InputError(f"the GPU cannot be used ({problem}); mend its driver, or give --trainer.accelerator cpu")
+        root = runs.root_for_job(root, self._settings())
+        return super().instantiate_trainer(callbacks=callbacks, plugins=plugins, default_root_dir=root, **kwargs)
 
     def execute(self) -> None:
         trainer, arguments = self.trainer, {"ckpt_path": self.path, "weights_only": not self.trust}
         if self.command == "predict":
             return self._predict(arguments)
-        if self.command == "fit" and self.path and isinstance(trainer.logger, CSVLogger):
-            runs.keep_history(trainer.logger, self.path, self.saved["epoch"], self.saved["global_step"])
-        if self.command != "fit":
-            arguments["verbose"] = False
-        with redirect_stdout(sys.stderr):
+        logger = trainer.logger if trainer.is_global_zero and not self.config.trainer.fast_dev_run else None
+        with runs.claimed(logger), redirect_stdout(sys.stderr):
+            if self.command != "fit":
+                arguments["verbose"] = False
+            elif self.path and isinstance(logger, CSVLogger):
+                runs.keep_history(logger, self.path, self.saved)
             getattr(trainer, self.command)(self.model, datamodule=self.datamodule, **arguments)
         if trainer.is_global_zero:
             shown = {name: f"{float(value):.4g}" for name, value in sorted(trainer.callback_metrics.items())}
@@ -246,39 +223,21 @@ class CLI(LightningCLI):
         print(*torch.cat(logits).argmax(1).tolist(), sep="\n")
 
 
-def _holds_rows(given: dict[str, str | None], bases: list[dict[str, Any]]) -> bool:
-    """Whether the data that is named, with no class for it, is a table or arrays that are no images."""
-    data: dict[str, Any] = {}
-    for part in (base["data"] for base in bases if isinstance(base.get("data"), dict)):
-        data |= part | part.get("init_args", {})
-    source = given.get("--data.source") or given.get("--data") or data.get("source")
-    if not isinstance(source, str) or "class_path" in data or classes.names_class(source):
-        return False
-    if is_table(source) or "range" in data or "--data.range" in given:
-        return True
-    return source.lower().endswith(".npz") and all(x.dim() == 2 for x, _ in read(source).values())
+def _spelt(option: str, value: str | None) -> str:
+    """An option as the parser takes it."""
+    if option == "--data" and value and not classes.names_class(value):
+        option = "--data.source"
+    option = {"--label": "--data.label"}.get(option, option)
+    if value and not option.endswith(("dir", "source", "path", "label")):
+        with suppress(yaml.YAMLError):  # the parser reads it as YAML too, but with no limits
+            recipes.parse(value)
+        value = _CLASS_PATH.sub(lambda found: classes.current_path(found[0], theirs_first=True), value)
+        value = repr(recipes.fraction(value)) if recipes.FRACTION.match(value) else value
+    return option if value is None else f"{option}={value}"
 
 
-def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
-    """Each option with its value, whether `=` or a space parts them."""
-    words = list(words)
-    while words:
-        option, equals, value = words.pop(0).partition("=")
-        option = "--config" if option == "-c" else option
-        if equals:
-            yield option, value
-        elif option.startswith("--") and words and not words[0].startswith("--") and words[0] not in ("-c", "-h"):
-            yield option, words.pop(0)
-        else:
-            yield option, None
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if isinstance(value, bool | None) else [value]
 
 
 @contextmanager
@@ -296,7 +255,7 @@ def _as_input_errors() -> Iterator[None]:
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
     """Warnings as one line each, without Lightning's advertisements and its advice on loaders that are not slow."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
         for pattern in _NOISE:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from certlight.datamodules.lazy import Lazy
 from certlight.train.checkpoints import Checkpoint, is_onnx
 from certlight.train.classes import resolve
 
@@ -73,12 +74,13 @@ def _printed(value: object) -> str:
     return re.sub(r"0x[0-9a-fA-F]+", "", repr(value))
 
 
-def sha256(*parts: str | bytes | Tensor) -> str:
+def sha256(*parts: str | bytes | Tensor | Lazy) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, Tensor):
-            digest.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            digest.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        if isinstance(part, Tensor | Lazy):
+            digest.update(f"{(part.first if isinstance(part, Lazy) else part).dtype}{tuple(part.shape)}".encode())
+            for block in part.blocks() if isinstance(part, Lazy) else [part]:
+                digest.update(block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         else:
             digest.update(part.encode() if isinstance(part, str) else part)
     return digest.hexdigest()

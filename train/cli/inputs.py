@@ -1,10 +1,8 @@
 """The model and the samples that `certify` was pointed at."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,24 +12,22 @@ import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
-from certlight.certify.certifier import Certifier
+from certlight.certify.certifier import Certifier, Samples
+from certlight.certify.devices import CPU
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import at_least_float32, device_of, evaluating, first_run
+from certlight.certify.graph.modules import broken_weights, device_of, evaluating, first_run, provable
 from certlight.certify.results.records import NEW_SETTINGS, Record
-from certlight.certify.samples import has_8_bits, per_input, pixels, unnormalised
+from certlight.certify.samples import check_range, has_8_bits, per_input, pixels, unnormalised
 from certlight.certify.settings import PIXELS, Settings
-from certlight.certify.solvers.pool import fair_share
 from certlight.certify.wrappers import prepared
 from certlight.datamodules.reading import NO_LABEL, Reading, height_and_width
 from certlight.datamodules.rows import by_column
-from certlight.train.checkpoints import Checkpoint, is_onnx, load, load_checkpoint
-from certlight.train.classes import import_from_here
+from certlight.train.checkpoints import Checkpoint, is_onnx, load_model
 from certlight.train.cli.identity import describe_model, sha256
 from certlight.train.cli.layouts import layout_for
 from certlight.train.cli.parsing import choose_samples
 from certlight.train.held_out import TestData, load_test_data
 
-CPU = torch.device("cpu")
 _DOMAIN = [each.name for each in fields(Settings)]
 
 
@@ -41,6 +37,7 @@ class Inputs:
     Attributes:
         run: What the model's file says of its training.
         x: The samples, in the layout that the network takes.
+        example: The first two of them.
         y: Their labels, if they have any.
         indices: Their positions in the split, ascending.
         defaults: What the model and the data imply for the settings that all methods share.
@@ -59,24 +56,42 @@ class Inputs:
         data: dict[str, Any],
     ) -> None:
         self.run, self.network, self.indices, self.model, self.data = run, run.network, indices, model, data
-        self._images, fit = test.x, layout_for(run.network, test.x)
-        self.x, self.y = fit(test.x), None if (test.y == NO_LABEL).all() else test.y
-        self._rows = {index: row for row, index in enumerate(indices)}
-        places = torch.arange(test.x[0].numel()).view(test.x[:1].shape)
-        self._back = fit(places).flatten().argsort().view(test.x[0].shape).numpy()
+        first = test.x.first
+        self._images, fit = test.x, layout_for(run.network, first)
+        self.x, self.y = test.x.then(fit), None if (test.y == NO_LABEL).all() else test.y
+        self.example, self._rows = self.x[:2], {index: row for row, index in enumerate(indices)}
+        places = torch.arange(first.numel()).view(first.shape)
+        self._back = fit(places).flatten().argsort().view(first.shape[1:]).numpy()
         self.defaults, self.domain = defaults, dict(domain)
         if not torch.equal(fit(places), places):
             for name in domain.keys() - {"range"}:
-                self.domain[name] = fit(per_input(name, domain[name], test.x).expand_as(places))[0]
+                self.domain[name] = fit(per_input(name, domain[name], first).expand_as(places))[0]
 
     def image(self, index: int) -> np.ndarray:
-        return pixels(self._images[self._rows[index]], CPU).numpy()
+        return pixels(self._images[[self._rows[index]]], CPU)[0].numpy()
 
-    def check_classes(self) -> None:
+    def samples(self, indices: list[int]) -> Samples:
+        rows = [self._rows[index] for index in indices]
+        return Samples(self.x[rows], None if self.y is None else self.y[rows], indices)
+
+    def in_data_layout(self, record: Record) -> Record:
+        found = record.counterexample
+        return record if found is None else replace(record, counterexample=found.ravel()[self._back])
+
+    def check(self, certifiers: list[Certifier]) -> None:
+        """Refuse now what a certifier would refuse when it gets there."""
+        for block in [self.example] if self.example.dtype == torch.uint8 else self.x.blocks():
+            for certifier in certifiers:
+                check_range(block, certifier.limits)
+        for certifier in certifiers:
+            certifier.check(self.network, self.example, self.y)
+        self._check_classes()
+
+    def _check_classes(self) -> None:
         """Names that were numbered in sorted order are numbered wrongly if a table lacks one."""
         if self.y is not None and self.data.get("columns") and (names := self.data["classes"]):
-            with evaluating(network := at_least_float32(self.network)):
-                example = pixels(self.x[:1], device_of(network))
+            with evaluating(network := provable(self.network)):
+                example = pixels(self.example[:1], device_of(network))
                 outputs = first_run(prepared(network, example, classifies=True), example).numel()
             if len(names) != outputs:
                 raise InputError(
@@ -84,24 +99,11 @@ class Inputs:
                     "so it is not clear which they are; write class numbers in their place, counted from 0"
                 )
 
-    def stream(self, certifier: Certifier, indices: list[int]) -> Iterator[Record]:
-        """Records for some of the samples, with counterexamples in the data set's layout."""
-        rows = [self._rows[index] for index in indices] if indices != self.indices else slice(None)
-        for record in certifier.stream(self.network, self.x[rows], None if self.y is None else self.y[rows], indices):
-            found = record.counterexample
-            yield record if found is None else replace(record, counterexample=found.ravel()[self._back])
-
-    def fingerprint(self, settings: dict[str, dict[str, Any]]) -> dict[str, str]:
-        return {
-            "weights": self.model["sha256"],
-            "samples": self.data["sha256"],
-            "settings": json.dumps(settings, sort_keys=True),
-        }
-
     def default_folder(self, settings: dict[str, dict[str, Any]]) -> Path:
         """The same for the same command, whatever its time-out, so that it resumes; another for any other."""
         lasting = {method: {**_as_in_format_1(values), "timeout": None} for method, values in settings.items()}
-        digest = sha256(json.dumps(self.fingerprint(lasting)))
+        hashes = {"weights": self.model["sha256"], "samples": self.data["sha256"]}
+        digest = sha256(json.dumps(hashes | {"settings": json.dumps(lasting, sort_keys=True)}))
         return Path("results") / f"{Path(self.model['name']).stem}-{digest[:8]}"
 
 
@@ -111,25 +113,19 @@ def _as_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def import_loader(path: Path) -> None:
-    """The slow imports, which every rank can do while rank 0 loads."""
     if is_onnx(path):
         import_module("certlight.certify.onnx_model")
 
 
-def _load_model(args: Namespace) -> Checkpoint:
-    if not is_onnx(args.model):
-        return load_checkpoint(args.model, trust=args.trust, network=args.network)
-    if args.network:
-        raise InputError("--network is for a state dict or a checkpoint; an ONNX file holds its own network")
-    if not args.data:
-        raise InputError(f"{args.model} does not say what to certify it on; give --data NAME, FILE or FOLDER")
-    import_from_here()
-    return Checkpoint(load(args.model))
-
-
-def load_inputs(args: Namespace, given: dict[str, Any], device: torch.device) -> Inputs:
+def load_inputs(args: Namespace, given: dict[str, Any]) -> Inputs:
     """`given` are the methods' options, some of which bear on how the data is read."""
-    checkpoint = _load_model(args)
+    if is_onnx(args.model) and not args.data and not args.network:
+        raise InputError(f"{args.model} does not say what to certify it on; give --data NAME, FILE or FOLDER")
+    checkpoint = load_model(args.model, trust=args.trust, network=args.network)
+    if broken := broken_weights(checkpoint.network):
+        raise InputError(
+            f"{args.model} holds weights that are not finite, in {broken}; give one from before they diverged"
+        )
     domain = {key: value for key, value in given.items() if key in _DOMAIN}
     raw = Settings(range=domain.get("range", PIXELS)).limits != PIXELS
     classes, regression = getattr(checkpoint.network, "class_names", None), _is_regression(args, given, checkpoint)
@@ -141,9 +137,9 @@ def load_inputs(args: Namespace, given: dict[str, Any], device: torch.device) ->
     if isinstance(domain.get("eps_scale"), dict):
         domain["eps_scale"] = by_column(domain["eps_scale"], test.columns)
 
-    x, y, defaults = test.x[indices], test.y[indices], _defaults(checkpoint, test)
-    if test.from_loader and _is_normalised(test.x, shared := Settings(**defaults | domain)):
-        x = unnormalised(x, shared.mean, shared.std, shared.limits)
+    x, y, defaults = test.x.select(indices).cached(), test.y[indices], _defaults(checkpoint, test)
+    if test.from_loader and _is_normalised(test.x.spread(), shared := Settings(**defaults | domain)):
+        x = x.then(partial(unnormalised, mean=shared.mean, std=shared.std, limits=shared.limits)).cached()
     if regression:
         y = torch.full((len(x),), NO_LABEL)
     elif classes and not test.classes and not (y == NO_LABEL).all():
@@ -152,7 +148,6 @@ def load_inputs(args: Namespace, given: dict[str, Any], device: torch.device) ->
     data = {"name": source, "sha256": sha256(json.dumps(indices), x, y.long()), "size": size, "samples": len(indices)}
     data |= {"classes": test.classes} | ({"columns": test.columns} if test.columns else {})
     model = describe_model(args.model, checkpoint)
-    checkpoint.network.to(device)
     return Inputs(checkpoint, test._replace(x=x, y=y), indices, defaults, domain, model, data)
 
 
@@ -166,7 +161,7 @@ def _is_regression(args: Namespace, given: dict[str, Any], checkpoint: Checkpoin
 def _defaults(checkpoint: Checkpoint, test: TestData) -> dict[str, Any]:
     """A normalisation belongs to the model, so it holds for every method. A run's range and scale do not."""
     normalisations = ({k: v for k, v in e["settings"].items() if k in ("mean", "std")} for e in checkpoint.tracked)
-    unlimited = {"range": "none"} if test.x.dim() == 2 and not test.from_loader else {}
+    unlimited = {"range": "none"} if len(test.x.shape) == 2 and not test.from_loader else {}
     return next(filter(None, normalisations), {}) | unlimited
 
 
@@ -189,24 +184,3 @@ def _positions(y: Tensor, classes: list[str]) -> Tensor:
     if strange := set(map(str, y.unique().tolist())) - set(classes):
         raise InputError(f"the model has no class {min(strange)}, only {', '.join(classes)[:200]}; mend the labels")
     return torch.tensor([classes.index(str(label)) for label in y.tolist()])
-
-
-@contextmanager
-def claim_device(local_rank: int, local_size: int) -> Iterator[torch.device]:
-    """This rank's GPU if the machine has any, and its share of the cores."""
-    device, threads = CPU, torch.get_num_threads()
-    if gpus := torch.cuda.device_count():
-        if local_size > gpus:
-            raise InputError(
-                f"{local_size} processes were asked for, but this machine has {gpus} GPU(s); ask for fewer, "
-                "or set CUDA_VISIBLE_DEVICES= to use the CPU"
-            )
-        device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
-    if local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(fair_share())
-    try:
-        yield device
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import at_least_float32, device_of, dtype_of, evaluating, trying
+from certlight.certify.graph.modules import device_of, dtype_of, evaluating, provable, trying
 from certlight.certify.samples import pixels
 
 Layout = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ def layout_for(network: nn.Module, x: Tensor) -> Layout:
     """An ONNX file states its own. For a module it is the first in which a sample gives one row of outputs."""
     if hasattr(network, "fit_images"):
         return network.fit_images  # type: ignore[return-value]
-    network = at_least_float32(network)
+    network = provable(network)
     with evaluating(network), torch.random.fork_rng([]):
         for layout in _LAYOUTS if x.dim() > 2 else ():
             sample = layout(pixels(x[:1], device_of(network))).to(dtype_of(network), copy=True)

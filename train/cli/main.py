@@ -2,11 +2,12 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from certlight.certify.errors import InputError, first_line
+from certlight.certify.errors import InputError, RunError, first_line, is_out_of_memory
 
 TRAINER_COMMANDS = {
     "fit": "Train, and track certificates at every epoch. With no options: the default recipe, offline.",
@@ -38,9 +39,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     if argv is None:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # not every encoding has ε and ℓ
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:
         _fail(str(error), 2)
+    except RunError as error:
+        _fail(str(error), 1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(f"out of memory ({first_line(error)[:150]}); use smaller batches, samples or networks", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
     except BrokenPipeError:

@@ -86,18 +86,4 @@ def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
     """What the summary says of a method, beside its settings."""
     tracked = (entry.get("radii") or [] for entry in inputs.run.tracked if entry["method"] == certifier.method)
     radii = sorted({radius for radii in tracked for radius in radii})
-    return certifier.facts() | {"radii": radii} | certifier.findings_about(inputs.network, inputs.x)
-
-
-def noise_warning(certifier: Certifier, inputs: Inputs) -> str | None:
-    settings = certifier.settings()
-    if "sigma" not in settings or inputs.run.sigma is None:
-        return None
-    # The discretised Gaussian stands in for the Gaussian.
-    kinds = {"gaussian" if noise in ("discrete", None) else noise for noise in (inputs.run.noise, settings["noise"])}
-    if settings["sigma"] == inputs.run.sigma and len(kinds) == 1:
-        return None
-    return (
-        f"warning: the network was trained with {inputs.run.noise} noise of σ = {inputs.run.sigma:g}, but is certified "
-        f"with {settings['noise']} noise of σ = {settings['sigma']:g}; the certificates hold, but may be weaker"
-    )
+    return certifier.facts() | {"radii": radii} | certifier.findings_about(inputs.network, inputs.example)

@@ -1,6 +1,7 @@
 """`verify NET.onnx SPEC.vnnlib`: one VNN-LIB query, answered as VNN-COMP expects."""
 
 import _thread
+import argparse
 import signal
 import sys
 import threading
@@ -29,13 +30,24 @@ def _parser() -> Parser:
     return parser
 
 
+def _forget_answer(argv: list[str]) -> None:
+    """Whatever goes wrong later, an earlier answer in `--out` must not pass for this query's."""
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--out", nargs="?")
+    if (out := Path(first.parse_known_args(argv)[0].out or "").expanduser()).is_file():
+        with out.open("rb+") as file:
+            if file.readline(16).strip() in (b"sat", b"unsat", b"unknown", b"timeout"):
+                file.truncate(0)
+
+
 def main(argv: list[str]) -> None:
     started = monotonic()
+    _forget_answer(argv)
     args = _parser().parse_args(argv)
-    if not args.timeout:
-        raise InputError("--timeout must be positive")
     deadline, out = started + args.timeout, args.out and Path(args.out).expanduser()
     paths = [Path(path).expanduser() for path in (args.network, args.query)]
+    if not args.timeout:
+        raise InputError("--timeout must be positive")
     for path in paths:
         if not path.exists() or path.is_dir():
             raise InputError(f"{path} is not a file; give NET.onnx, and then SPEC.vnnlib")
@@ -46,8 +58,7 @@ def main(argv: list[str]) -> None:
         out.open("a").close()  # fail now, not after the search
 
     with importing():
-        import torch
-
+        from certlight.certify.devices import best_device
         from certlight.certify.onnx_model import load_onnx
         from certlight.certify.search.queries import Answer, answer_query
         from certlight.certify.specs.vnnlib import read_query
@@ -59,7 +70,7 @@ def main(argv: list[str]) -> None:
     try:
         try:
             alarm.start()
-            model = load_onnx(paths[0]).to("cuda" if torch.cuda.is_available() else "cpu")
+            model = load_onnx(paths[0]).to(best_device())
             options = {name: args[name] for name in _SEARCH if args[name] is not None}
             answer = answer_query(model, read_query(paths[1]), deadline=deadline, **options)
         finally:

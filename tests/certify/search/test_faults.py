@@ -14,9 +14,10 @@ from torch import nn
 import certlight
 from certlight import InputError, Verifier
 from certlight.certify.graph import programs
+from certlight.certify.results.records import SOLVER_DIED
 from certlight.certify.search import milp, policy
 from certlight.certify.solvers.pool import Pool
-from certlight.certify.solvers.program import Program, Rows
+from certlight.certify.solvers.program import Program, Rows, Solution
 from tests.certify.search.enumeration import case
 
 SOLVERS = ["cbc", "highs"]
@@ -204,25 +205,27 @@ def test_a_worker_is_light_reused_and_killed_at_its_deadline():
     pool.close()
 
 
-@pytest.mark.parametrize("accident", ["dies", "raises"])
+@pytest.mark.parametrize("accident", ["dies", "dies again", "raises"])
 def test_a_failing_solver_costs_only_its_own_sample(monkeypatch, accident):
     monkeypatch.setattr(policy, "STAGES", policy.STAGES[:1])
     model, x, _ = case("wide", 0, 0.3, 0.002)
-    calls, solve = [], Pool.solve
+    calls, solve = [], Pool._ask
 
     def sabotaged(pool, program, stop):
         calls.append(program)
-        if len(calls) == 2 and accident == "dies":
+        if len(calls) == 2 and accident != "raises":
             pool._idle[0].kill()
+        if len(calls) == 3 and accident == "dies again":
+            return Solution(failure=SOLVER_DIED)
         return solve(pool, replace(program, solver="") if len(calls) == 2 and accident == "raises" else program, stop)
 
-    monkeypatch.setattr(Pool, "solve", sabotaged)
+    monkeypatch.setattr(Pool, "_ask", sabotaged)
     with Verifier(0.3, attack=False, workers=1) as verifier:
         records = verifier(model, x.expand(3, -1), torch.zeros(3, dtype=torch.long))
         assert pickle.loads(pickle.dumps(verifier)).settings() == verifier.settings()
         workers = list(verifier._pool._idle)
-    assert sorted(record.verdict for record in records) == ["certified", "certified", "unknown"]
-    assert any("solver" in (record.reason or "") for record in records)
+    left = [record.reason for record in records if record.verdict != "certified"]
+    assert len(left) == (accident != "dies") and all("solver" in reason for reason in left)
     assert workers
     assert all(worker.poll() is not None for worker in workers)
 

@@ -192,7 +192,7 @@ def test_the_milp_and_branching_side_by_side_give_one_right_record(verify, bare,
 
 
 def test_a_full_queue_is_left_to_the_milp(verify, bare, monkeypatch):
-    monkeypatch.setattr(branching, "MEMORY", 0)
+    monkeypatch.setattr(branching, "STACK_SHARE", 0)
     record = verify(*case("narrow", 0, EPS, 0.002)[:2], EPS, search="branching")
     assert (record.verdict, record.decided_by) == ("certified", "milp")
 

@@ -12,13 +12,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
+from distributed import LocalCluster
 from onnxruntime import InferenceSession
 
-from certlight.train.cli import team
 from certlight.train.cli.main import main
+from certlight.train.cli.spreading import chunk_size
 
 SCRIPT = Path(__file__).parents[3] / "train.py"
 
@@ -63,7 +65,7 @@ def start(tmp_path):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 90
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -87,11 +89,19 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.mark.parametrize(("size", "ranks"), [(0, 2), (1, 3), (7, 2), (100, 2), (50_000, 8)])
-def test_chunks_cover_each_sample_once(size, ranks):
-    parts = team.chunks(list(range(size)), ranks, 4)
-    assert [k for part in parts for k in part] == list(range(size))
-    assert len(parts) >= min(size, ranks)
+@pytest.mark.parametrize(("size", "workers"), [(1, 3), (7, 2), (100, 2), (50_000, 8)])
+def test_every_worker_gets_a_chunk_and_the_last_are_small(size, workers):
+    sizes = []
+    while sum(sizes) < size:
+        sizes.append(chunk_size(size - sum(sizes), size, workers))
+    assert len(sizes) >= min(size, workers) and sizes[-1] <= 4
+
+
+def test_one_process_does_not_import_dask(start, linear):
+    errors = start(*linear.command, "--eps", 0.01, program=(sys.executable, "-X", "importtime", SCRIPT)).communicate()[
+        1
+    ]
+    assert " torch\n" in errors and "dask" not in errors
 
 
 @pytest.mark.parametrize(
@@ -127,18 +137,55 @@ def test_a_full_disk_gets_one_line_and_is_resumed(cli, start, linear, rows):
     assert verdicts(rows("out/exact.jsonl")) == verdicts(rows("whole/exact.jsonl"))
 
 
-def test_a_dead_rank_fails_the_command(start, hard, tmp_path):
+def busy_worker(process):
+    """The Dask worker among a process's descendants that has a solver, once there is one."""
+
+    def find():
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if "certlight.certify.solvers.worker" in child.cmdline():
+                    return child.parent()
+        return None
+
+    wait_until(lambda: process.poll() is not None or find())
+    assert process.poll() is None, process.communicate()
+    return find()
+
+
+def listening(processes):
+    return {each.laddr.ip for p in processes for each in p.net_connections() if each.status == psutil.CONN_LISTEN}
+
+
+def test_a_killed_worker_costs_no_row(start, hard, rows, undisturbed, tmp_path):
     process = start(*hard, "--out", "out", "--devices", 2)
-    family = midway(process, tmp_path / "out/exact.jsonl")
-    listening = [c for c in psutil.Process(process.pid).net_connections() if c.status == psutil.CONN_LISTEN]
-    assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
-    next(child for child in family if "--multiprocessing-fork" in child.cmdline()).kill()
-    assert "rank 1 ended" in process.communicate()[1]
-    assert process.returncode == 1
+    worker = busy_worker(process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert listening([psutil.Process(process.pid), *family]) == {"127.0.0.1"}
+    worker.kill()
+    errors = process.communicate()[1]
+    assert process.returncode == 0 and "Traceback" not in errors, errors
+    assert verdicts(rows(tmp_path / "out/exact.jsonl")) == verdicts(undisturbed)
     wait_until(lambda: all(map(gone, family)))
 
 
-def test_two_torchrun_nodes_with_no_shared_folder(start, guide, hard, rows, undisturbed, tmp_path):
+def test_a_running_cluster_is_used_and_left_as_it_was(cli, hard, rows, undisturbed):
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "scheduler_kwargs": quiet, "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=2, dashboard_address="127.0.0.1:0", **options) as cluster:
+        cli(*hard, "--out", "out", "--cluster", cluster.scheduler_address)
+        assert len(cluster.scheduler.workers) == 1
+        assert not [name for name in cluster.scheduler.worker_plugins if "certlight" in name]
+    assert verdicts(rows("out/exact.jsonl")) == verdicts(undisturbed)
+
+
+def test_a_cluster_that_is_not_there_gets_one_line(cli, linear):
+    with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        address = f"tcp://127.0.0.1:{free_port()}"
+        assert "cannot be reached" in cli(*linear.command, "--eps", 0.01, "--cluster", address, status=2).err
+    assert "--devices" in cli(*linear.command, "--eps", 0.01, "--cluster", address, "--devices", 2, status=2).err
+
+
+def test_two_torchrun_nodes_with_no_shared_folder_lose_a_worker(start, guide, hard, rows, undisturbed, tmp_path):
     """The guide's command, with a `certlight` that adds the options which keep the solver busy."""
     launcher = tmp_path / "certlight"
     launcher.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{SCRIPT}" "$@" {" ".join(hard[4:])}\n')
@@ -147,15 +194,20 @@ def test_two_torchrun_nodes_with_no_shared_folder(start, guide, hard, rows, undi
     env, nodes = os.environ | {"PATH": path, "HOST": "127.0.0.1", "PORT": str(free_port())}, []
     for node in "01":
         (tmp_path / node).mkdir()
-        shutil.copy(hard[1], tmp_path / node / "model.onnx")
-        shutil.copy(hard[3], tmp_path / node / "test.npz")
+    shutil.copy(hard[1], tmp_path / "0/model.onnx")
+    shutil.copy(hard[3], tmp_path / "0/test.npz")
+    for node in "01":
         command = guide("distributed.md", "Many machines")[0]
         nodes.append(start(command, program=("sh", "-c"), cwd=tmp_path / node, env=env | {"NODE": node}))
+    slowed = busy_worker(nodes[0])
+    slowed.suspend()  # so that the other node is sure to get a chunk
+    busy_worker(nodes[1]).kill()
+    slowed.resume()
     outputs = [node.communicate() for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "certified" in outputs[0][0] and not outputs[1][0]
     assert verdicts(rows(tmp_path / "0/out/exact.jsonl")) == verdicts(undisturbed)
-    assert not (tmp_path / "1/out").exists()
+    assert not list((tmp_path / "1").iterdir())
     session, found = InferenceSession(hard[1]), [row for row in undisturbed if row["verdict"] == "falsified"]
     assert found
     for row in found:
@@ -165,26 +217,24 @@ def test_two_torchrun_nodes_with_no_shared_folder(start, guide, hard, rows, undi
 
 
 @pytest.fixture
-def rank_0_of_two(monkeypatch):
-    """Makes this process rank 0, with the variables that torchrun would set."""
-    variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
+def two_ranks(start):
+    """Starts a command as torchrun would, but with no agent that watches the ranks."""
+    variables = {"LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return lambda *argv: [start(*argv, env=os.environ | variables | {"RANK": rank}) for rank in "01"]
 
 
-@pytest.mark.usefixtures("rank_0_of_two")
-def test_a_rank_with_other_settings_is_refused(cli, start, linear):
-    other = start(*linear.command, "--eps", 0.02, env=os.environ | {"RANK": "1"})
-    assert "rank 1: the settings differ" in cli(*linear.command, "--eps", 0.01, status=2).err
-    assert other.wait() == 2
-    assert not Path("results").exists()
+def test_a_whole_rank_may_be_lost(two_ranks, hard, rows, undisturbed, tmp_path):
+    first, second = two_ranks(*hard, "--out", "out")
+    (slowed := busy_worker(first)).suspend()
+    busy_worker(second)
+    os.killpg(second.pid, signal.SIGKILL)
+    slowed.resume()
+    assert first.wait() == 0, first.communicate()
+    assert verdicts(rows(tmp_path / "out/exact.jsonl")) == verdicts(undisturbed)
 
 
-def test_a_silent_rank_is_given_up(monkeypatch):
-    from torch.distributed import HashStore
-
-    monkeypatch.setattr(team, "SILENCE", 0)
-    store = HashStore()
-    store.add("beat/1", 1)
-    with pytest.raises(team.TeamError, match="rank 1 has stopped answering"):
-        team._work(team.Ranks(store, 0, 2, 0, 1), lambda ranks: ranks.agree(dict))
+def test_bad_input_ends_every_rank(two_ranks, linear, tmp_path):
+    ranks = two_ranks(*linear.command, "--eps", 7)
+    errors = [rank.communicate()[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [2, 2] and "eps" in errors[0] and "rank 0" in errors[1], errors
+    assert not (tmp_path / "results").exists()

@@ -1,0 +1,106 @@
+"""Hands chunks of samples to a Dask cluster's workers, and takes their records as they come."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import threading
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self
+
+from distributed import Client, Future, KilledWorker, Queue
+from distributed.client import FutureCancelledError
+from distributed.comm import CommClosedError
+
+from certlight.certify.errors import InputError, RunError, first_line
+from certlight.train.cli.team import Team
+from certlight.train.cli.worker import POST_EVERY, Model, certify_chunk
+
+if TYPE_CHECKING:
+    from certlight.certify.certifier import Certifier
+    from certlight.certify.results.records import Record
+    from certlight.train.cli.inputs import Inputs
+
+
+def chunk_size(left: int, total: int, workers: int) -> int:
+    """Large chunks first, since certifiers batch across samples, and small ones last, so that workers end together."""
+    return max(1, min(4, total // workers), left // (2 * workers))
+
+
+class Workers(Team):
+    """Dask starts a lost worker's chunk again on another. Only this process reads the data, and writes results.
+
+    Args:
+        size: The number of workers, if we started them.
+        on_this_machine: How many of those run here.
+    """
+
+    def __init__(self, client: Client, size: int | None = None, on_this_machine: int = 0) -> None:
+        self._client, self._size, self._on_this_machine = client, size, on_this_machine
+        self._name = f"certlight-{uuid.uuid4().hex}"
+        self._queue: Queue | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._queue and self._client.status == "running":
+            with suppress(OSError):
+                self._client.unregister_worker_plugin(self._name)
+                self._queue.close()
+
+    def prepare(self, inputs: Inputs, named_network: str | None) -> None:
+        import torch
+
+        if 0 < (gpus := torch.cuda.device_count()) < self._on_this_machine:
+            raise InputError(
+                f"{self._on_this_machine} processes were asked for, but this machine has {gpus} GPU(s); ask for fewer, "
+                "or set CUDA_VISIBLE_DEVICES= to use the CPU"
+            )
+        self._queue = Queue(self._name, self._client)
+        try:
+            self._client.register_plugin(Model(inputs, named_network), self._name)
+        except ImportError as error:
+            raise InputError(f"the cluster lacks code ({first_line(error)}); install this certlight there") from None
+        if not self._size and not self._client.nthreads():
+            print("waiting for the cluster to get a worker", file=sys.stderr)
+
+    def records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
+        try:
+            yield from self._records(certifier, inputs, todo)
+        except KilledWorker:
+            raise RunError("several workers in turn died on the same samples, perhaps for lack of memory") from None
+        except (CommClosedError, FutureCancelledError):
+            raise RunError("the connection to the cluster's scheduler was lost") from None
+
+    def _records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
+        missing, unsent, some_ended = set(todo), list(todo), threading.Event()
+        running: dict[Future, list[int]] = {}
+        while missing:
+            workers = max(1, len(self._client.nthreads()))
+            while unsent and len(running) < workers:
+                size = min(chunk_size(len(unsent), len(todo), self._size or workers), inputs.x.block_size)
+                chunk, unsent = unsent[:size], unsent[size:]
+                work = pickle.dumps((certifier, inputs.samples(chunk)))
+                future = self._client.submit(certify_chunk, self._name, certifier.method, work, pure=False)
+                future.add_done_callback(lambda _: some_ended.set())
+                running[future] = chunk
+            some_ended.wait(POST_EVERY)
+            some_ended.clear()
+            ended = [future for future in running if future.done()]
+            for record in self._posted(certifier.method):
+                if record.index in missing:  # a chunk that is done again repeats some
+                    missing.remove(record.index)
+                    yield record
+            for future in ended:
+                future.result()
+                unsent += [index for index in running.pop(future) if index in missing]  # its worker was told to stop
+        self._client.cancel(list(running))
+
+    def _posted(self, method: str) -> Iterator[Record]:
+        assert self._queue
+        for message in self._queue.get(batch=True):
+            sender, records = pickle.loads(message)
+            yield from records if sender == method else ()
