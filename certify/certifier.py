@@ -23,9 +23,11 @@ class Samples(NamedTuple):
     y: Tensor | None  # without labels, the model's own answers are certified
     indices: Sequence[int]
 
+    def part(self, rows: slice) -> "Samples":
+        return Samples(self.x[rows], None if self.y is None else self.y[rows], self.indices[rows])
+
     def chunks(self, size: int) -> Iterator["Samples"]:
-        for part in (slice(start, start + size) for start in range(0, len(self.x), size)):
-            yield Samples(self.x[part], None if self.y is None else self.y[part], self.indices[part])
+        return (self.part(slice(start, start + size)) for start in range(0, len(self.x), size))
 
 
 class Certifier(Settings, ABC):

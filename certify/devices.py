@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -90,6 +90,20 @@ def in_smaller_chunks(device: torch.device, work: Callable[[], T]) -> T:
         except torch.OutOfMemoryError:
             if not halve_chunks(device):
                 raise
+
+
+def in_batches(total: int, size: int, work: Callable[[slice], T]) -> Iterator[T]:
+    """`work` on `total` rows, `size` at a time, or on half as many whenever memory runs out."""
+    start = 0
+    while start < total:
+        try:
+            result = work(slice(start, start + size))
+        except torch.OutOfMemoryError:
+            if not (size := min(size, total - start) // 2):
+                raise
+        else:
+            start += size
+            yield result
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

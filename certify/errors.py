@@ -23,7 +23,9 @@ class NoProgramError(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for it only on a GPU."""
-    return isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError) or any(
+        text in str(error) for text in ("out of memory", "can't allocate memory")
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -26,4 +26,4 @@ trainer:
   gradient_clip_val: 10
   callbacks:
     - class_path: certlight.ExactCertification
-      init_args: {eps: 8/255, samples: 100, budget: 10}
+      init_args: {eps: 8/255, samples: 100, budget: 10, background: true}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.certifier import Certifier, Samples, Sizes
+from certlight.certify.devices import in_batches
 from certlight.certify.graph import passes
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import device_of, evaluating, provable, replay
@@ -66,13 +67,19 @@ class Lipschitz(LipschitzSettings, Certifier):
         graph = _graph(model, samples.x, scale)
         constants = Constants(graph, device)
         setup = (time.perf_counter() - began) / len(samples.x)
-        for chunk in samples.chunks(max(1, _BATCH // graph.neurons)):
+
+        def certify(rows: slice) -> list[Record]:
+            chunk = samples.part(rows)
             began, x = time.perf_counter(), pixels(chunk.x, device)
             predictions, *proofs = self._prove(model, constants, x, _values(graph, x.double(), scale is not None))
             labels = predictions if chunk.y is None else chunk.y.tolist()
             seconds = setup + (time.perf_counter() - began) / len(x)
-            for row in zip(chunk.indices, labels, predictions, *proofs, strict=True):
-                yield self._record(*row, seconds)
+            return [
+                self._record(*row, seconds) for row in zip(chunk.indices, labels, predictions, *proofs, strict=True)
+            ]
+
+        for records in in_batches(len(samples.x), max(1, _BATCH // graph.neurons), certify):
+            yield from records
 
     def _prove(self, model: nn.Module, constants: Constants, x: Tensor, values: list[Tensor]) -> list[list[Any]]:
         """Each sample's prediction, its radius, its radius in real arithmetic, and its least margin within `eps`."""

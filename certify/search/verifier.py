@@ -1,6 +1,6 @@
 """Deterministic certification of samples in a ball, or under changes of lighting."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from time import monotonic
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.certifier import Certifier, Samples, Sizes
+from certlight.certify.devices import in_batches
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import device_of, replay
 from certlight.certify.methods.exact import ExactSettings
@@ -111,14 +112,21 @@ class Verifier(ExactSettings, Certifier):
     def _group(self, network: Network, samples: Samples) -> Group:
         x, y, indices = samples
         device = device_of(network.model)
-        batches = (pixels(batch, device) for batch in x.split(network.batch_size(device)))
+
+        def over_batches(answer: Callable[[Samples], Tensor]) -> Tensor:
+            return torch.cat(
+                list(in_batches(len(x), network.batch_size(device), lambda rows: answer(samples.part(rows))))
+            )
+
         if self.tolerance:
-            outputs, nothing = torch.cat([replay(network.model, batch).double() for batch in batches]), [None] * len(x)
+            outputs, nothing = (
+                over_batches(lambda some: replay(network.model, pixels(some.x, device)).double()),
+                [None] * len(x),
+            )
             if not outputs.isfinite().all():
                 raise InputError("the network's output is not finite for some sample; look for a NaN in its weights")
             return Group(x, Within(outputs - self.tolerance, outputs + self.tolerance), indices, nothing, nothing)
-        expected = [None] * len(x) if y is None else y.to(device).split(network.batch_size(device))
-        predictions = torch.cat([_predictions(network, *pair) for pair in zip(batches, expected, strict=False)])
+        predictions = over_batches(lambda some: _predictions(network, pixels(some.x, device), some.y))
         labels = predictions if y is None else y.to(device)
         return Group(x, Label(labels), indices, labels.tolist(), predictions.tolist())
 
@@ -181,7 +189,9 @@ def _predictions(network: Network, x: Tensor, y: Tensor | None) -> Tensor:
     logits = network.graph.float32(x)
     first, second = logits.topk(2).values.unbind(1)
     classes = logits.argmax(1)
-    doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1)) | (classes != (classes if y is None else y))
+    doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1)) | (
+        classes != (classes if y is None else y.to(x.device))
+    )
     if doubtful.any():
         classes[doubtful] = replay(network.model, x[doubtful]).argmax(1)
     return classes
