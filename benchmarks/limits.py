@@ -2,7 +2,7 @@
 
 python -m benchmarks.limits [NAME ...]
 
-The weights are random, so no bound settles a sample, and each takes all the time that it is given.
+The weights are random, so at 2/255 no bound settles a sample, and each takes all the time that it is given.
 """
 
 import argparse
@@ -38,14 +38,22 @@ def measure(name: str, device: str) -> list[object]:
     torch.manual_seed(0)
     network = getattr(certlight, kind)(classes=10, **arguments).eval().to(device)
     x = torch.rand(samples, *arguments["shape"])
-    with certlight.Verifier(2 / 255, arithmetic="real", **options) as verifier:
+    with certlight.Verifier(arithmetic="real", eps=2 / 255, **options) as verifier:
         network(x[:1].to(device))
         before, began = peak_megabytes(), time.perf_counter()
         records = verifier(network, x)
         seconds = time.perf_counter() - began
     limit = options.get("budget") or samples * options["timeout"]
     unknown = sum(record.verdict == "unknown" for record in records)
-    return [name, samples, unknown, limit, f"{seconds:.1f}", f"{seconds / (1.2 * limit + 1):.2f}", peak_megabytes() - before]
+    return [
+        name,
+        samples,
+        unknown,
+        limit,
+        f"{seconds:.1f}",
+        f"{seconds / (1.2 * limit + 1):.2f}",
+        peak_megabytes() - before,
+    ]
 
 
 def main() -> None:

@@ -1,9 +1,18 @@
 import os
 import signal
 
+import pytest
+
 import certlight  # noqa: F401 (for the released names, where it is not installed)
 
 # Tests run side by side, on tensors too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Some tests send Ctrl-C, which a run in the background would ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -20,6 +20,7 @@ from certlight.certify.graph.values import Form, Interval
 from certlight.certify.regions.base import Region
 
 Tunings = dict[int, Tuning]  # by node
+_NODES_A_CHUNK = 16  # a deeper network gets fewer rows at once, which bounds a pass's time and autograd's memory
 
 
 class Crown:
@@ -41,7 +42,11 @@ class Crown:
         self.region = Region(*bounds[0], bounds[0].lower) if region is None else region
         self._regions: dict[torch.dtype, Region] = {}
         self._relaxations: dict[tuple[int, torch.dtype], Relaxation] = {}
-        self._widest = 1
+        self._widest = self._passed = 1
+
+    @property
+    def late(self) -> bool:
+        return monotonic() > self.deadline
 
     def _relax(self, op: Op, x: list[Interval]) -> Relaxation:
         return op.relax(*x)
@@ -69,7 +74,8 @@ class Crown:
             over_inputs, offset = op.substitute(form, self._relaxation(i, op, dtype), tuning)
             constant = constant if offset is None else constant + offset
             for source, form in zip(inputs, over_inputs, strict=True):
-                self._widest = max(self._widest, form.coefficients.shape[1:].numel())
+                width = form.coefficients.shape[1:].numel()
+                self._widest, self._passed = max(self._widest, width), self._passed + width
                 forms[source] = forms[source] + form if source in forms else form
         return forms[0], constant
 
@@ -112,7 +118,7 @@ class Crown:
             ascent.note(bound)
             # On a GPU, asking whether the goal is reached would cost more than it saves.
             reached = goal is not None and not bound.is_cuda and bool((ascent.highest > goal).all())
-            if reached or step == steps - 1 or monotonic() > self.deadline:
+            if reached or step == steps - 1 or self.late:
                 break
             ascent.step(total)
         if ascent:
@@ -129,12 +135,15 @@ class Crown:
     ) -> Tensor:
         """Bounds on `count` rows, a chunk at a time. Rows that the deadline cuts off get −∞, and so does a NaN."""
         result = self.bounds[0].lower.new_full((count,), -inf)
-        if count:
-            self._widest = 1
-            self.substitute(node, rows(slice(1)))  # measures how wide a row gets
-        size = max(1, chunk_elements(result.device) // self._widest)
+        if not count or self.late:
+            return result
+        self._widest = self._passed = 1
+        first = self.minimum(node, rows(slice(1)))  # measures how wide a row gets, at one node and in all
+        if count == 1 and not steps:
+            return first.nan_to_num(-inf, -inf, -inf)
+        size = max(1, chunk_elements(result.device) // max(self._widest, self._passed // _NODES_A_CHUNK))
         for part in (slice(start, start + size) for start in range(0, count, size)):
-            if monotonic() > self.deadline:
+            if self.late:
                 break
             result[part] = (
                 self.optimised_minimum(node, rows(part), steps, None if goal is None else goal[part])
@@ -162,6 +171,8 @@ class Crown:
         # Branching calls this in every round, and on a GPU a few needless rows cost less than a wait for each layer.
         ahead = self._open_neurons({i: readers[i] for i in wanted}) if new_box and self.bounds[0].lower.is_cuda else {}
         for i, node in self.graph.steps():
+            if self.late and not new_box:  # the later nodes keep bounds and errors that still hold
+                return
             if changed:
                 inputs = [self.bounds[j] for j in node.inputs]
                 fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)

@@ -46,12 +46,18 @@ class Rounding(Batch):
 
     def interval(self, node: int, op: Op, x: list[Interval]) -> Interval:
         """Bounds on a node's values, errors included, from those on its inputs. The node's `errors` are renewed."""
-        y, size = op.interval(*x), op.size(*x)
+        y = op.interval(*x)
+        error = self.renew(node, op, x, y)
+        return Interval(y.lower - error, y.upper + error) if op.roundoffs else y
+
+    def renew(self, node: int, op: Op, x: list[Interval], y: Interval) -> Tensor:
+        """The node's errors, where its inputs lie in `x` and its exact outputs in `y`."""
+        size = op.size(*x)
         error = self.own * size
         if op.roundoffs and self.arithmetic == "float32":
             error += op.float32_error(size, y, *x)
         self.errors[node] = error
-        return Interval(y.lower - error, y.upper + error) if op.roundoffs else y
+        return error
 
     def overflows(self) -> Tensor:
         """The samples in which a value may be too large for the bounds to hold, or is not a number."""

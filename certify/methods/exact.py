@@ -43,7 +43,7 @@ class SearchSettings:
         attack: Look for counterexamples by gradient descent first.
         timeout: Seconds for each sample and ε, or for a whole search for a radius.
         workers: Solver processes; by default one for each core that falls to this process.
-        budget: Seconds for a whole call. What interval bounds do not settle after that is unknown.
+        budget: Seconds for a whole call. After that, samples get only interval bounds, and half a second later none.
         seed: For all that is drawn: a subset of the samples, the attack's starts and smoothing's noise.
     """
 

@@ -60,12 +60,13 @@ def verify(
 def _records(
     model: nn.Module, region: Region, specification: Specification, settings: SearchSettings
 ) -> Iterator[Record]:
-    deadline, device, labels = monotonic() + (settings.budget or inf), device_of(model), specification.labels
+    started, device, labels = monotonic(), device_of(model), specification.labels
     network = _network(model, region, classifies=labels is not None)
+    deadline, timeout = started + (settings.budget or inf), settings.timeout - (monotonic() - started) / len(region)
 
     def question(keys: Tensor) -> Question:
         clauses = specification.take(keys).to(device).clauses(network.graph.outputs)
-        limit = clauses.constants.new_full((len(keys),), settings.timeout)
+        limit = clauses.constants.new_full((len(keys),), timeout)
         return Question(keys.to(device), region.take(keys).to(device), clauses, limit)
 
     questions = map(question, torch.arange(len(region)).split(network.batch_size(device)))

@@ -1,7 +1,7 @@
 """Projected gradient descent on margins. What it finds is only a candidate, for the user's model to confirm."""
 
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from time import monotonic
 
 import torch
@@ -39,12 +39,18 @@ class Attack(BatchStage):
             else:
                 form = Form(problem.clauses.rows[samples, targets].float().sum(1), graph.nodes[-1].shape, samples)
                 start = problem.region.minimiser(crown.substitute(graph.last, form)[0])
-            problem.offer(samples, descend(problem, samples, targets, start, self.steps))
+            problem.offer(samples, descend(problem, samples, targets, start, self.steps, deadline=deadline))
             queue = queue[problem.open[queue[:, 0], queue[:, 1]]]
 
 
 def descend(
-    problem: Problem, samples: Tensor, targets: Tensor, start: Tensor, steps: int, first: float = 0.5
+    problem: Problem,
+    samples: Tensor,
+    targets: Tensor,
+    start: Tensor,
+    steps: int,
+    first: float = 0.5,
+    deadline: float = inf,
 ) -> Tensor:
     """For each row of `start`, the point of its region with the least margin that was met on the way down.
 
@@ -61,5 +67,7 @@ def descend(
             (gradient,) = torch.autograd.grad(margin.sum(), x)
         better = margin < least
         best, least = torch.where(better.view(-1, *[1] * (x.dim() - 1)), x, best), torch.where(better, margin, least)
+        if monotonic() > deadline:
+            break
         x = region.step(x, momentum.lerp_(gradient, 0.5), first * (0.01 / first) ** (step / steps))
     return best.detach()

@@ -156,6 +156,7 @@ class Branching:
         if not served:
             return
         counts = [_size(popped) for popped in served.values()]
+        self._splitter.deadline = min(self._deadline, started + sum(tree.limit - tree.seconds for tree in served))
         try:
             batch = Domains.join([part.to(self.problem.device) for popped in served.values() for part in popped])
             closed, children, stuck = self._splitter.expand(batch)

@@ -21,6 +21,8 @@ from certlight.certify.settings import Arithmetic
 from certlight.certify.solvers.pool import Pool
 from certlight.certify.wrappers import resolution
 
+_LAST_CALL = 0.5  # seconds past the deadline in which samples still get their interval bounds
+
 
 class Paused(NamedTuple):
     """A problem, and the stages that it has yet to go through."""
@@ -41,6 +43,7 @@ class Cascade:
     def __post_init__(self) -> None:
         for stage in policy.PLANS[self.settings.method].last:
             stage.check(self.network.graph)
+        self._last_call = max(self.deadline, monotonic()) + _LAST_CALL
 
     def run(
         self,
@@ -54,7 +57,8 @@ class Cascade:
         `pause` takes over the problems that the quick stages leave open. Their findings here are unknown.
         """
         again: list[tuple[Finding, Question]] = []
-        for ending in self._endings(questions, minimise, arithmetic or self.settings.arithmetic, pause):
+        arithmetic, unasked = arithmetic or self.settings.arithmetic, list[int]()
+        for ending in self._endings(self._in_time(questions, unasked), minimise, arithmetic, pause):
             doubtful = ending.doubtful()
             for row, finding in ending.findings().items():
                 if doubtful[row]:
@@ -64,10 +68,19 @@ class Cascade:
                     )
                 else:
                     yield finding
+        yield from (Finding(key, "unknown", arithmetic, reason="timeout") for key in unasked)
         if again:
             first = {finding.key: finding for finding, _ in again}
             for finding in self.run((question for _, question in again), minimise, "real"):
                 yield after_second_look(first[finding.key], finding)
+
+    def _in_time(self, questions: Iterable[Question | Paused], unasked: list[int]) -> Iterator[Question | Paused]:
+        """The keys of those that come after the last call go to `unasked`."""
+        for question in questions:
+            if isinstance(question, Question) and monotonic() > self._last_call:
+                unasked += question.keys.tolist()
+            else:
+                yield question
 
     def _endings(
         self,

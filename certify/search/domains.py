@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from itertools import cycle
+from math import inf
+from time import monotonic
 from typing import NamedTuple
 
 import torch
@@ -65,9 +67,10 @@ class Expansion(NamedTuple):
 
 
 class Splitter(ABC):
-    """Bounds and splits a problem's domains, `size` at a time."""
+    """Bounds and splits a problem's domains, `size` at a time. A round cuts short what it can at `deadline`."""
 
     size: int
+    deadline = inf
 
     def __init__(self, problem: Problem, attack: bool) -> None:
         self.problem = problem
@@ -86,7 +89,7 @@ class Splitter(ABC):
 
     def _try(self, samples: Tensor, targets: Tensor, points: Tensor) -> None:
         """Offer points at which a relaxation is least."""
-        if steps := next(self._descents):
+        if (steps := next(self._descents)) and monotonic() < self.deadline:
             points = descend(self.problem, samples, targets, points, steps, first=0.1)
         self.problem.offer(samples, points)
 

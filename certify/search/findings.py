@@ -19,16 +19,16 @@ class Finding:
 
     key: int
     verdict: Literal["certified", "falsified", "unknown"]
-    lower: float | None
-    upper: float | None
-    decided_by: str | None
-    reason: str | None
-    unstable: int
-    seconds: float
-    counterexample: Tensor | None
-    outputs: Tensor | None
     arithmetic: Arithmetic
-    trusted: bool
+    lower: float | None = None
+    upper: float | None = None
+    decided_by: str | None = None
+    reason: str | None = None
+    unstable: int | None = None
+    seconds: float = 0.0
+    counterexample: Tensor | None = None
+    outputs: Tensor | None = None
+    trusted: bool = False
 
     def record(self, index: int, label: int | None, prediction: int | None) -> Record:
         return Record(
@@ -109,7 +109,9 @@ def _reason(overflows: bool, nearly_proved: bool) -> str:
 
 def after_second_look(first: Finding, real: Finding) -> Finding:
     """What holds in float32, given the `first` finding there and another in real arithmetic."""
-    known = replace(first, seconds=first.seconds + real.seconds, upper=real.upper)
+    known = replace(
+        first, seconds=first.seconds + real.seconds, upper=first.upper if real.upper is None else real.upper
+    )
     if real.verdict == "falsified":  # the model itself gave the counterexample
         return replace(
             real, lower=known.lower, seconds=known.seconds, arithmetic=known.arithmetic, trusted=known.trusted

@@ -78,7 +78,7 @@ class InputSplitter(Splitter):
         graph = self.problem.graph.take(domains.owner)
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         rounding = Rounding.of(graph, bounds[0], self.problem.rounding.arithmetic)  # a small cell has smaller errors
-        crown = Crown(graph, bounds, rounding=rounding)
+        crown = Crown(graph, bounds, self.deadline, rounding=rounding)
         if self._forward:
             tighten_forward(graph, bounds, rounding)
         else:

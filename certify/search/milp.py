@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from certlight.certify.errors import NoProgramError
-from certlight.certify.graph.programs import Expressions
+from certlight.certify.graph.programs import TOO_LARGE, Expressions
 from certlight.certify.search.jobs import Job, Jobs, Part
 from certlight.certify.search.problem import GAP, Problem
 from certlight.certify.solvers.program import Program, Rows, Solution
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from certlight.certify.solvers.encoding import Encoding
 
 MAX_BINARIES = 5_000
+_HOPELESS = 10 * MAX_BINARIES  # before those that the margin does not depend on are left out
 _CLEARLY = 1e-6  # of the objective's terms: a margin this far under zero stays negative in float32, as a rule
 
 
@@ -34,7 +35,11 @@ class MilpJob(Job):
 
     def _solve(self, part: Part) -> Solution:
         problem = self.problem
+        if (choices := int(problem.proved.unstable)) > _HOPELESS:  # encoding them would take long, and much memory
+            raise NoProgramError(f"{choices} unstable ReLUs are too many for the solver")
         with self._lock:
+            if not self._encoding and self._encoder.seconds_for(problem.graph) > self._deadline - monotonic() + 0.5:
+                raise NoProgramError(f"{TOO_LARGE} in the time that is left")
             self._encoding = self._encoding or self._encoder(
                 problem.graph, problem.region, problem.bounds, problem.rounding
             )

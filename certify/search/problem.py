@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
@@ -107,7 +107,12 @@ class Problem(Batch):
         return len(self.seconds)
 
     def one(self, sample: int) -> Problem:
-        return self.take(upload([sample], self.device))
+        """A copy for one sample. Hidden bounds never change in place, so those of a lone, huge sample are shared."""
+        row = upload([sample], self.device)
+        if len(self) > 1:
+            return self.take(row)
+        own = {"proved": self.proved.take(row), "seen": self.seen.take(row), "seconds": self.seconds[row]}
+        return replace(self.take(slice(None)), **own)  # type: ignore[arg-type]
 
     @property
     def device(self) -> torch.device:

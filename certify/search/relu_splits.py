@@ -31,7 +31,8 @@ class ReluSplitter(Splitter):
         super().__init__(problem, attack)
         self.graph, self.crown = problem.graph, problem.crown()
         self.layers = {i: node.op for i, node in self.graph.steps() if node.op.splits}
-        self.size = max(8, min(8192, 3 * chunk_elements(problem.device) // self.graph.neurons))
+        fitting = chunk_elements(problem.device) / self.graph.neurons
+        self.size = int(max(1, min(8, 16 * fitting), min(8192, 3 * fitting)))
 
     def roots(self, sample: int, targets: Tensor) -> Domains:
         lower = self.problem.proved.lower[sample].expand(len(targets), -1)
@@ -41,7 +42,7 @@ class ReluSplitter(Splitter):
         return Domains(torch.full_like(targets, sample), lower, torch.zeros_like(targets), (side, alpha))
 
     def expand(self, domains: Domains) -> Expansion:
-        target = domains.lower.argmin(1)
+        self.crown.deadline, target = self.deadline, domains.lower.argmin(1)
         goal = self.problem.goal[domains.owner, target]
         tuned = self._tune(domains, target, goal)
         lower = self._prove(tuned, target, goal)
@@ -97,7 +98,7 @@ class ReluSplitter(Splitter):
     def _choose(self, parents: Domains, gaps: Tensor) -> Tensor:
         """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
         sizes, neurons = gaps.topk(min(4, gaps.shape[1]))
-        if neurons.shape[1] == 1:
+        if neurons.shape[1] == 1 or self.crown.late:
             return neurons[:, 0]
         rows, _ = self._margin(parents.owner.repeat_interleave(2), parents.lower.argmin(1).repeat_interleave(2))
         form, last = rows.to(torch.float32), self.graph.last

@@ -27,4 +27,4 @@ class Solve(Stage):
         order = problem.by_promise()
         context.jobs.final += [context.jobs.start(self.kind, problem.one(i)) for i in order[chosen[order]].tolist()]
         yield from ()
-        return problem.take(~chosen)
+        return problem.take(~chosen) if chosen.any() else problem

@@ -110,7 +110,7 @@ class GiveUp(Stage):
     after: str
 
     def run(self, problem: Problem, context: Context) -> Work:
-        if monotonic() < context.deadline:
+        if _has_time(problem, context):
             _measure_charge(problem)
         late = monotonic() > context.deadline or bool(problem.seconds.sum() > problem.time_left.sum())
         yield Ending(problem, self.after, "timeout" if late else None, ~problem.seen.falsified)
@@ -122,12 +122,16 @@ class DropHopeless(Stage):
     """Spares the dear stages those samples for which rounding rules out a proof."""
 
     def run(self, problem: Problem, context: Context) -> Work:
-        if monotonic() < context.deadline:
+        if _has_time(problem, context):
             _measure_charge(problem)
             if problem.rounding.arithmetic == "float32":
                 rows = problem.clauses.rows_of_target(problem.seen.upper.argmin(1))
                 problem.seen.drift = _cost(at_points(problem.graph, problem.seen.point), rows)
         return (yield from ended(problem, "attack", problem.blurred | problem.proved.overflows))
+
+
+def _has_time(problem: Problem, context: Context) -> bool:
+    return monotonic() < context.deadline and bool((problem.time_left > 0).any())
 
 
 def _measure_charge(problem: Problem) -> None:

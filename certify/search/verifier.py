@@ -40,6 +40,7 @@ class Group(NamedTuple):
     indices: Sequence[int]
     labels: list[int] | list[None]
     predictions: list[int] | list[None]
+    charged: float = 0.0  # each sample's share of the seconds that lowering took
 
 
 class Verifier(ExactSettings, Certifier):
@@ -99,13 +100,14 @@ class Verifier(ExactSettings, Certifier):
         return Cascade(network, self, self._solvers, deadline)
 
     def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]:
-        cascade = self._cascade(model, pixels(samples.x[:2], device_of(model)))
+        started, cascade = monotonic(), self._cascade(model, pixels(samples.x[:2], device_of(model)))
+        charged = (monotonic() - started) / len(samples.x)
         # The least margin needs a pass of its own if it is against one class, or in other arithmetic than the verdict.
         two_passes = self.objective == "margin" and (self.target is not None or self.arithmetic != "real")
         minimise = self.objective == "margin" and not two_passes
         one_round = len(self.sizes) == 1 and self.objective != "radius" and not two_passes
         for chunk in samples.chunks(len(samples.x) if one_round else _GROUP):
-            group = self._group(cascade.network, chunk)
+            group = self._group(cascade.network, chunk)._replace(charged=charged)
             records = self._search(cascade, group, minimise)
             yield from self._with_margins(cascade, group, list(records)) if two_passes else records
 
@@ -114,9 +116,8 @@ class Verifier(ExactSettings, Certifier):
         device = device_of(network.model)
 
         def over_batches(answer: Callable[[Samples], Tensor]) -> Tensor:
-            return torch.cat(
-                list(in_batches(len(x), network.batch_size(device), lambda rows: answer(samples.part(rows))))
-            )
+            size = 8 * network.batch_size(device)  # a plain run keeps few layers at a time
+            return torch.cat(list(in_batches(len(x), size, lambda rows: answer(samples.part(rows)))))
 
         if self.tolerance:
             outputs, nothing = (
@@ -143,7 +144,7 @@ class Verifier(ExactSettings, Certifier):
             yield Question(keys.to(device), self._region(pixels(group.x[keys], device), eps), clauses, limit)
 
     def _start(self, group: Group, key: int) -> EpsSearch:
-        common = group.indices[key], group.labels[key], group.predictions[key], self.timeout
+        common = group.indices[key], group.labels[key], group.predictions[key], self.timeout - group.charged
         if self.objective == "radius":
             return Bisection(*common, ceiling=self.sizes[0])
         return Descent(*common, values=self.sizes, has_radius=not self.relights)

@@ -26,6 +26,7 @@ from certlight.certify.graph.values import Interval
 from certlight.certify.regions.base import Region
 from certlight.certify.solvers.program import L1Ball
 
+_ENTRIES_A_SECOND = 1e7
 _OUTWARD = 1 + 2.0**-50  # for a difference that float64 may have rounded toward zero
 
 
@@ -113,6 +114,10 @@ class Encoder:
 
     def __init__(self) -> None:
         self._kept: WeakKeyDictionary[Op, dict[tuple[int, ...], Expressions]] = WeakKeyDictionary()
+
+    def seconds_for(self, graph: Graph) -> float:
+        """Roughly what the matrices that are not kept yet would take. That work cannot be interrupted."""
+        return sum(op.products for op, _ in graph.nodes if not self._kept.get(op)) / _ENTRIES_A_SECOND
 
     def __call__(self, graph: Graph, region: Region, bounds: list[Interval], rounding: Rounding) -> Encoding:
         if not region.encodable:

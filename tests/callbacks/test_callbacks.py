@@ -122,7 +122,7 @@ def test_the_arithmetic_decides_samples_that_rounding_blurs(tmp_path, options, s
     assert {record.arithmetic for record in records(tmp_path, "exact")} == {options.get("arithmetic", "float32")}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
     run = trainer(tmp_path, exact(), smoothing(), accelerator="cuda", devices=1, precision="16-mixed")
     run.fit(Threshold(), loader(), loader())

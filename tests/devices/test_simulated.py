@@ -13,6 +13,7 @@ from torch import nn
 import certlight
 from certlight import Lipschitz, Predict, Smoothing, Verifier
 from certlight.certify.results.folder import read_records
+from certlight.certify.samples import pixels
 from certlight.certify.search import branching
 from certlight.certify.search.input_splits import InputSplitter
 from certlight.certify.search.relu_splits import ReluSplitter
@@ -73,6 +74,19 @@ def test_every_certifier_gives_the_verdicts_of_the_cpu(simulate, kind, name):
     model, x = cnn()
     expected = verdicts(CERTIFIERS[name](), model, x, "cpu")
     assert verdicts(CERTIFIERS[name](), model, x, simulate(kind).device) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CERTIFIERS)
+def test_a_real_gpu_gives_the_verdicts_of_the_cpu(name):
+    model, x = cnn()
+    assert verdicts(CERTIFIERS[name](), model, x, "cuda") == verdicts(CERTIFIERS[name](), model, x, "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_grey_levels_are_the_nearest_float32(device):
+    levels = torch.arange(256, dtype=torch.uint8)[None]
+    assert np.array_equal(pixels(levels, device)[0].cpu().numpy(), (np.arange(256) / 255).astype(np.float32))
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])

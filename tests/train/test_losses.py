@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from certlight import InputError, Verifier
+from certlight.certify.graph.ops import Conv
 from certlight.certify.graph.values import Interval
 from certlight.certify.lowering import lower
 from certlight.train.networks import CNN, CNN7, MLP, LeNet, PrunableReLU, ResNet
@@ -211,3 +212,19 @@ def test_schedules():
     assert Ramp((0, 0))(0) == 1
     assert [Cosine(0.1, 0.5)(0, done) for done in (0, 0.1, 0.5, 0.75, 1)] == pytest.approx([0.1, 1, 1, 0.5, 0])
     assert [Milestones((2, 4), 0.2)(epoch, 0) for epoch in (1.9, 2, 4)] == pytest.approx([1, 0.2, 0.04])
+
+
+@pytest.mark.parametrize("term", [IBP(0.1), CrownIBP(0.1), ReluStability(1.0, eps=0.1, tight=True)])
+def test_bounds_are_computed_without_tf32(term, monkeypatch):
+    seen, apply = set(), Conv.apply
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+
+    def watched(*args):
+        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        return apply(*args)
+
+    network = small_cnn()
+    term(network, *batch())  # the first call also lowers the network
+    monkeypatch.setattr(Conv, "apply", watched)
+    term(network, *batch())
+    assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == "tf32"

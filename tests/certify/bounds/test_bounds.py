@@ -203,7 +203,7 @@ def test_a_passed_deadline_proves_nothing():
     assert (found.lower == -torch.inf).all() and (found.upper == torch.inf).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gpu_gives_the_same_bounds(seed):
     graph, found = lower(zoo.random_network(seed), zoo.images(), torch.float64), []

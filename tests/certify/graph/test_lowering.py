@@ -285,7 +285,7 @@ def test_a_wrong_shape_is_bad_input():
         lower(nn.Linear(5, 2), images())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu():
     for name in zoo.LAYERS:
         model, x = zoo.network(name).cuda(), images().cuda()

@@ -14,7 +14,7 @@ from certlight.certify.lipschitz.constants import Constants
 from certlight.certify.lowering import lower
 
 X = torch.rand(40, 2, 6, 6, generator=torch.Generator().manual_seed(0))
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Apply(nn.Module):

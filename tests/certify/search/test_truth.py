@@ -197,11 +197,9 @@ def test_a_full_queue_is_left_to_the_milp(verify, bare, monkeypatch):
     assert (record.verdict, record.decided_by) == ("certified", "milp")
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("kind", "search"), [("wide", "auto"), ("wide", "branching"), ("narrow", "branching")])
 def test_samples_in_one_batch_keep_their_own_verdicts(pool, bare, kind, search, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     model, x, _ = case(kind, 1, 0.1, 0.0)
     x = (x + 0.05 * torch.randn(8, *x.shape[1:], generator=torch.Generator().manual_seed(0))).clamp(0, 1)
     robust = [least_margins(model, image, 0, 0.1).min() > 0 for image in x]

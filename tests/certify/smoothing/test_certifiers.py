@@ -13,7 +13,7 @@ from certlight.certify.smoothing.noise import NOISES, make_noise
 
 X = torch.randint(256, (6, 2, 8, 8), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 Y = torch.zeros(6, dtype=torch.long)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Branching(nn.Module):
@@ -176,7 +176,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
     assert timeless(certifier(Spy(limit=70), X, Y)) == timeless(certifier(Spy(), X, Y))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_counting_does_not_wait_for_the_gpu():
     def waits(n):
         torch.cuda.set_sync_debug_mode("warn")

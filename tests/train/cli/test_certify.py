@@ -308,7 +308,7 @@ assert not {{"pytorch_lightning", "torchmetrics", "matplotlib", "torchvision", "
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_gpus_give_the_true_verdicts(cli, linear, rows):
     gpus = torch.cuda.device_count()
     cli(*linear.command, "--eps", 0.04, "--devices", gpus, "--out", "out")

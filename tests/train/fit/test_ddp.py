@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from certlight.certify.solvers.pool import cores
+
 SCRIPT = Path(__file__).parents[3] / "train.py"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
 SPY = """
@@ -23,6 +25,17 @@ class Spy(Gaussian):
         seen = {"noise": step.inputs - step.x, "state": step.network.state_dict()}
         torch.save(seen, f"rank{torch.distributed.get_rank()}.pt")
         return loss
+"""
+RANKS = """
+import json, types, torch
+from certlight.callbacks.ranks import own_cores
+from certlight.train.step import _batch_statistics
+
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+x = torch.tensor([[1.0], [2.0], [6.0]])[[0, 1] if rank else [2]]
+statistics = [float(value) for value in _batch_statistics(x, torch.nn.SyncBatchNorm(1))]
+json.dump([statistics, own_cores(types.SimpleNamespace(world_size=2))], open(f"{rank}.json", "w"))
 """
 
 
@@ -82,3 +95,14 @@ def test_two_torchrun_nodes_resume_a_run_of_one_process(recipe, trained, cli, lo
     assert logged(run)["train/loss"][:2] == before["train/loss"] and subsets(run) == subsets(trained)
     for name in ("step", "train/relu_stability_eps"):
         assert logged(run)[name] == pytest.approx(logged(trained)[name])
+
+
+def test_ranks_share_batch_statistics_and_the_cores(tmp_path):
+    (tmp_path / "ranks.py").write_text(RANKS)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    finish(tmp_path, [*launch, "ranks.py"])
+    for rank in (0, 1):
+        statistics, share = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert statistics == pytest.approx([3, 14 / 3]) and share == max(1, len(cores()) // 2)

@@ -161,7 +161,7 @@ def test_bad_input_gets_one_line_and_starts_no_run(recipe, cli, words, cause):
     assert cause in error and error.count("\n") == 1 and len(error) < 400 and not out and not Path("runs").exists()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu(recipe, cli, logged):
     cli("fit", "--config", recipe, "--trainer.accelerator", "cuda", "--trainer.devices", 1)
     assert logged(RUN)["val/exact/certified_acc"][-1] == 1

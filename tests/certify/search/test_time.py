@@ -1,0 +1,54 @@
+"""Work stops when time is up. The clock here is one that only work moves, so nothing is timed."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from certlight import ResNet, Verifier
+from certlight.certify.graph.ops import Conv
+
+PASS = 0.05  # seconds for each pass through the network, forward or backward
+AT_224 = """
+import resource, psutil, torch
+from certlight import ResNet, Verifier
+
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 3 * 2**30,) * 2)
+(record,) = Verifier(2 / 255, timeout=2)(ResNet(shape=[3, 224, 224], classes=10).eval(), torch.rand(1, 3, 224, 224))
+print(record.verdict)
+"""
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    for name in ("apply", "transpose"):
+
+        def working(*args, work=getattr(Conv, name)):
+            now[0] += PASS / 21  # the network's convolutions
+            return work(*args)
+
+        monkeypatch.setattr(Conv, name, working)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("certlight.certify") and "monotonic" in vars(module):
+            monkeypatch.setattr(module, "monotonic", lambda: now[0])
+    return now
+
+
+@pytest.mark.parametrize(
+    ("samples", "options"), [(1, {"timeout": 2}), (1, {"timeout": 6, "attack": False}), (200, {"budget": 2})]
+)
+def test_limits_hold_within_a_fifth_and_a_second(clock, samples, options):
+    torch.manual_seed(0)
+    model, x = ResNet(shape=[3, 12, 12], classes=10).eval(), torch.rand(samples, 3, 12, 12)
+    with Verifier(2 / 255, arithmetic="real", search="branching", **options) as verifier:
+        records = verifier(model, x)
+    limit = options.get("budget") or options["timeout"]
+    assert limit / 2 < clock[0] <= 1.2 * limit + 1
+    assert [(r.verdict, r.reason) for r in records] == [("unknown", "timeout")] * samples
+
+
+def test_a_resnet_at_224_fits_under_a_cap_on_memory():
+    done = subprocess.run([sys.executable, "-c", AT_224], capture_output=True, text=True)
+    assert done.stdout.strip() == "unknown", done.stderr
