@@ -45,7 +45,7 @@ def make_inputs(folder: Path, samples: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=400)
+    parser.add_argument("--samples", type=int, default=1200)
     parser.add_argument("--eps", default="0.1")
     args = parser.parse_args()
     command = [sys.executable, SCRIPT, "certify", "net.onnx", "--data", "data.npz", "--eps", args.eps]
