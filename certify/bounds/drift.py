@@ -47,11 +47,12 @@ def beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
 
 def _beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
     values = _values(graph, x)
-    difference, last_layer = values[-1].lower - outputs, _with_errors(graph, values, [graph.last])
+    difference, computed = values[-1].lower - outputs, range(1, len(graph.nodes))
+    last_layer = _with_errors(graph, values, computed[-1:])
     assert last_layer.rounding
     if (difference.abs() <= last_layer.rounding.errors[-1]).all():
         return None
-    first_order = _with_errors(graph, values, range(1, len(graph.nodes)))
+    first_order = _with_errors(graph, values, computed)
     assert first_order.rounding
     # An overflow explains any output, and forbids every certificate by itself.
     explained = (difference.abs() <= first_order.rounding.errors[-1]) | first_order.rounding.overflows()[:, None]

@@ -217,7 +217,7 @@ def test_schedules():
 @pytest.mark.parametrize("term", [IBP(0.1), CrownIBP(0.1), ReluStability(1.0, eps=0.1, tight=True)])
 def test_bounds_are_computed_without_tf32(term, monkeypatch):
     seen, apply = set(), Conv.apply
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"  # torch's default
 
     def watched(*args):
         seen.add(torch.backends.cudnn.conv.fp32_precision)

@@ -79,7 +79,7 @@ class Workers(Team):
         missing, unsent, some_ended = set(todo), list(todo), threading.Event()
         running: dict[Future, list[int]] = {}
         while missing:
-            workers = max(1, len(self._client.nthreads()))
+            workers = max(1, self._running_workers())
             while unsent and len(running) < workers:
                 size = min(chunk_size(len(unsent), len(todo), self._size or workers), inputs.x.block_size)
                 chunk, unsent = unsent[:size], unsent[size:]
@@ -98,6 +98,10 @@ class Workers(Team):
                 future.result()
                 unsent += [index for index in running.pop(future) if index in missing]  # its worker was told to stop
         self._client.cancel(list(running))
+
+    def _running_workers(self) -> int:
+        """One that is still starting takes no chunk, which would then wait behind a busy worker's."""
+        return len(self._client.sync(self._client.scheduler.ncores_running))
 
     def _posted(self, method: str) -> Iterator[Record]:
         assert self._queue

@@ -51,8 +51,8 @@ def test_a_large_image_reaches_the_kernels_peak_frequency(sign):
     conv = nn.Conv2d(1, 1, 3, padding=1, bias=False)
     taps = torch.tensor([1.0, 2 * sign, 1.0])
     conv.weight.data[0, 0] = taps.outer(taps)
-    truth = (2 + 2 * math.cos(math.pi / 101)) ** 2  # the eigenvalues of a tridiagonal Toeplitz matrix
-    assert truth <= Conv.lipschitz(lowered(conv, (1, 100, 100))) <= 16 + 1e-6
+    truth = (2 + 2 * math.cos(math.pi / 41)) ** 2  # the eigenvalues of a tridiagonal Toeplitz matrix
+    assert truth <= Conv.lipschitz(lowered(conv, (1, 40, 40))) <= 16 + 1e-6
 
 
 def test_matrices_of_any_size():

@@ -23,9 +23,9 @@ print(record.verdict)
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    for name in ("apply", "transpose"):
+    for name, original in (("apply", Conv.apply), ("transpose", Conv.transpose)):
 
-        def working(*args, work=getattr(Conv, name)):
+        def working(*args, work=original):
             now[0] += PASS / 21  # the network's convolutions
             return work(*args)
 

@@ -88,7 +88,7 @@ def test_many_gpus(cli, guide, rows, monkeypatch):
     """On two CPU processes. The guide's `fit` is tested with training."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    cli(*commands(guide("distributed.md", "Many GPUs"))[1], "--out", "two")
+    cli(*commands(guide("distributed.md", "GPUs and Macs"))[1], "--out", "two")
     cli("certify", BEST, "--out", "one")
     assert rows("two/smoothing.jsonl") == rows("one/smoothing.jsonl")
     assert [row["verdict"] for row in rows("two/exact.jsonl")] == [row["verdict"] for row in rows("one/exact.jsonl")]

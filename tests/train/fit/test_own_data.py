@@ -56,11 +56,11 @@ def test_the_first_images_of_a_drawn_test_split_are_a_sample():
 @pytest.mark.parametrize("moved", [False, True])
 def test_a_resumed_run_keeps_a_better_checkpoint(recipe, cli, moved):
     cli("fit", "--config", recipe, "--trainer.max_epochs", 2)
-    saved = torch.load(LAST)
+    saved = torch.load(path := Path(LAST).with_name("best.ckpt"))
     (best,) = (state for key, state in saved["callbacks"].items() if key.startswith("BestCheckpoint"))
     best["best_model_score"] = torch.tensor(2.0)  # which no later epoch can reach
     best["best_k_models"] = {best["best_model_path"]: best["best_model_score"]}
-    torch.save(saved, LAST)
+    torch.save(saved, path)
     run = Path(shutil.move("runs/small/version_0", "elsewhere") if moved else "runs/small/version_0")
     before = (run / "checkpoints/best.ckpt").read_bytes()
     output = cli("fit", "--ckpt_path", run / "checkpoints/last.ckpt", "--trainer.max_epochs", 3)
