@@ -1,10 +1,12 @@
 """What all certifiers share: the call, the checks on the data, and the state that the model is run in."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError
@@ -35,9 +37,17 @@ class Certifier(Settings, ABC):
 
     method: Any  # its name
     cores: int | None = None  # its share of the machine, where whoever runs it knows of other processes
+    keeps_proofs = False  # whether its records come with their evidence
 
     def __call__(
-        self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None, *, progress: bool = False
+        self,
+        model: nn.Module,
+        x: Any,
+        y: Any = None,
+        indices: Sequence[int] | None = None,
+        *,
+        progress: bool = False,
+        proofs: str | os.PathLike[str] | None = None,
     ) -> list[Record]:
         """Returns one record for each sample, ordered by index.
 
@@ -47,12 +57,34 @@ class Certifier(Settings, ABC):
             y: Their classes, as positions among the logits. Without, the model's own predictions are certified.
             indices: The samples' positions in their data set: 0, 1, … by default.
             progress: Whether to show a bar on standard error.
+            proofs: A result folder to write, with all that `check` needs.
         """
         check_not_binary(x := as_tensor("x", x))
-        return in_order(self.stream(model, x, y, indices), len(x), self.method if progress else None)
+        records = self.stream(model, x, y, indices) if proofs is None else self._kept(proofs, model, x, y, indices)
+        return in_order(records, len(x), self.method if progress else None)
+
+    def _kept(self, folder: Any, model: nn.Module, x: Tensor, y: Any, indices: Any) -> Iterator[Record]:
+        from certlight.certify.evidence import Call, into_folder
+
+        x, y, indices = samples = self._samples(x, y, indices)
+        if not len(x):
+            raise InputError("there are no samples to write proofs for")
+        self.check(model, x, y)
+        stored, facts = x if x.dtype == torch.uint8 else x.float(), self.facts() | self.findings_about(model, x[:2])
+        call = Call(self.method, self.settings(), facts, model, stored, y, indices, {}, self.classifies)
+        self.keeps_proofs = True
+        try:
+            yield from into_folder(folder, call, self.stream(model, *samples))
+        finally:
+            self.keeps_proofs = False
 
     def stream(self, model: nn.Module, x: Any, y: Any = None, indices: Sequence[int] | None = None) -> Iterator[Record]:
         """Like calling the certifier, but yields each record as soon as it is known, in any order."""
+        if len((samples := self._samples(x, y, indices)).x):
+            model = self._prepared(model, samples.x, samples.y)
+            yield from while_evaluating(model, self._records(model, samples))
+
+    def _samples(self, x: Any, y: Any, indices: Sequence[int] | None) -> Samples:
         x, y = as_tensor("x", x), as_tensor("y", y) if y is not None and self.classifies else None
         indices = range(len(x)) if indices is None else [int(index) for index in indices]
         if (y is not None and y.shape != (len(x),)) or len(indices) != len(x):
@@ -60,10 +92,7 @@ class Certifier(Settings, ABC):
             raise InputError(f"got {len(x)} samples, {labels} and {len(indices)} indices")
         if len(set(indices)) < len(x):
             raise InputError("indices name the samples, so each may occur only once")
-        if len(x):
-            samples = Samples(x, None if y is None else class_numbers(y), indices)
-            model = self._prepared(model, samples.x, samples.y)
-            yield from while_evaluating(model, self._records(model, samples))
+        return Samples(x, None if y is None else class_numbers(y), indices)
 
     def check(self, model: nn.Module, x: Tensor, y: Tensor | None = None) -> None:
         """Raise `InputError` now if `model` cannot be certified on samples like `x`, with labels like `y`."""

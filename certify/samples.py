@@ -1,5 +1,6 @@
 """Users' samples, and numbers that go with each of their inputs."""
 
+import hashlib
 from math import inf, prod
 from typing import Any
 
@@ -34,6 +35,19 @@ def as_tensor(name: str, values: Any) -> Tensor:
         return torch.from_numpy(np.array(values, order="C"))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold only numbers, in rows of one length ({first_line(error)[:60]})") from None
+
+
+def sha256(*parts: Any) -> str:
+    """Of text, bytes, tensors, and samples that come in `blocks`."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str | bytes):
+            digest.update(part.encode() if isinstance(part, str) else part)
+            continue
+        digest.update(f"{(part if isinstance(part, Tensor) else part.first).dtype}{tuple(part.shape)}".encode())
+        for block in [part] if isinstance(part, Tensor) else part.blocks():
+            digest.update(block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def has_8_bits(x: Tensor) -> bool:

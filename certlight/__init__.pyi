@@ -1,6 +1,7 @@
 from .callbacks.exact import ExactCertification as ExactCertification
 from .callbacks.lipschitz import LipschitzCertification as LipschitzCertification
 from .callbacks.smoothing import SmoothingCertification as SmoothingCertification
+from .certify.checking import check as check
 from .certify.errors import InputError as InputError
 from .certify.lipschitz.certifier import Lipschitz as Lipschitz
 from .certify.onnx_model import load_onnx as load_onnx

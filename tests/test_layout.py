@@ -20,7 +20,9 @@ FORBIDDEN = {
 }
 # The parts of `certify`. Each imports only from those before it.
 LAYERS = [
+    "proofs",
     "errors",
+    "checking",
     "limits",
     "devices",
     "settings",
@@ -35,6 +37,7 @@ LAYERS = [
     "lowering",
     "onnx_model",
     "onnx_export",
+    "evidence",
     "certifier",
     "solvers",
     "search",

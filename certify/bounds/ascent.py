@@ -11,7 +11,7 @@ from certlight.certify.graph.ops import Tuning
 
 class _Layer:
     def __init__(self, tuning: Tuning) -> None:
-        assert tuning.parameters is not None and tuning.rows is not None
+        assert tuning.parameters is not None
         self.tuning, self.values, self.best = tuning, tuning.parameters, tuning.parameters.detach().clone()
         self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
         self.rate, self.ceiling = self.best.new_full((), 0.3), self.best.new_ones(())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from certlight.certify.bounds.ascent import Ascent
 from certlight.certify.bounds.intervals import margin_matrix
+from certlight.certify.bounds.ledger import Choices, Ledger
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.devices import chunk_elements
 from certlight.certify.graph import TINY
@@ -28,6 +29,7 @@ class Crown:
 
     The input lies in `region`, which is by default the first of the `bounds`. With `rounding`, a bound on a
     float64 form holds despite every error that it lists. Without, as in training, arithmetic is taken to be exact.
+    A `ledger` is told how `bounds` are tightened.
     """
 
     def __init__(
@@ -37,7 +39,9 @@ class Crown:
         deadline: float = inf,
         region: Region | None = None,
         rounding: Rounding | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
+        self.ledger, self.choices = ledger, Choices()
         self.graph, self.bounds, self.deadline, self.rounding = graph, bounds, deadline, rounding
         self.region = Region(*bounds[0], bounds[0].lower) if region is None else region
         self._regions: dict[torch.dtype, Region] = {}
@@ -124,16 +128,14 @@ class Crown:
         if ascent:
             ascent.finish()
 
-    def optimised_minimum(self, node: int, form: Form, steps: int, goal: Tensor | None) -> Tensor:
-        tunings: Tunings = {}
-        self.optimise(node, form, tunings, steps, goal)
-        with torch.no_grad():
-            return self.minimum(node, form, tunings)
-
     def minima(
         self, node: int, count: int, rows: Callable[[slice], Form], steps: int = 0, goal: Tensor | None = None
     ) -> Tensor:
-        """Bounds on `count` rows, a chunk at a time. Rows that the deadline cuts off get −∞, and so does a NaN."""
+        """Bounds on `count` rows, a chunk at a time. Rows that the deadline cuts off get −∞, and so does a NaN.
+
+        With a ledger, `choices` then has the slopes that gave them.
+        """
+        self.choices, chosen = Choices(), []
         result = self.bounds[0].lower.new_full((count,), -inf)
         if not count or self.late:
             return result
@@ -145,11 +147,13 @@ class Crown:
         for part in (slice(start, start + size) for start in range(0, count, size)):
             if self.late:
                 break
-            result[part] = (
-                self.optimised_minimum(node, rows(part), steps, None if goal is None else goal[part])
-                if steps
-                else self.minimum(node, rows(part))
-            )
+            form, tunings = rows(part), Tunings()
+            if steps:
+                self.optimise(node, form, tunings, steps, None if goal is None else goal[part])
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not steps):
+                result[part] = self.minimum(node, form, tunings if steps else None)
+                chosen += [Choices.of(self.graph, tunings, part.start)] if self.ledger and steps else []
+        self.choices = Choices.join(chosen)
         return result.nan_to_num(-inf, -inf, -inf)
 
     def tighten(self, steps: int = 0, *, first_only: bool = False, new_box: bool = False) -> None:
@@ -170,9 +174,10 @@ class Crown:
         ]
         # Branching calls this in every round, and on a GPU a few needless rows cost less than a wait for each layer.
         ahead = self._open_neurons({i: readers[i] for i in wanted}) if new_box and self.bounds[0].lower.is_cuda else {}
+        reached = 0
         for i, node in self.graph.steps():
             if self.late and not new_box:  # the later nodes keep bounds and errors that still hold
-                return
+                break
             if changed:
                 inputs = [self.bounds[j] for j in node.inputs]
                 fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)
@@ -180,6 +185,9 @@ class Crown:
             if i in wanted:
                 self.tighten_node(i, steps, None if first_only else readers[i], ahead.get(i))
                 changed = True
+            reached = i
+        if self.ledger and changed:
+            self.ledger.refreshed(reached)
 
     def _open_neurons(self, readers: dict[int, Op]) -> dict[int, Tensor]:
         """By node, the pairs of a sample and a neuron that matter to its reader."""
@@ -196,14 +204,17 @@ class Crown:
             wanted = reader.undecided(self.bounds[node]) if reader else upper > lower
             if steps and wanted.dim() > 2:  # in a wide convolution, tuning takes long and gains little
                 wanted &= wanted.sum(tuple(range(1, wanted.dim())), keepdim=True) <= 128
-            owner, neurons = (wanted.flatten(1).nonzero() if chosen is None else chosen).unbind(1)
+            pairs = wanted.flatten(1).nonzero() if chosen is None else chosen
+            owner, neurons = pairs.unbind(1)
             signs = side.new_full((len(owner),), sign)
 
             def rows(part: slice, neurons: Tensor = neurons, signs: Tensor = signs, owner: Tensor = owner) -> Form:
                 return Form.of_neurons(neurons[part], signs[part], self.graph.nodes[node].shape, owner[part])
 
-            found = self.minima(node, len(owner), rows, steps)
-            side[owner, neurons] = sign * torch.maximum(sign * side[owner, neurons], found)
+            known, found = sign * side[owner, neurons], self.minima(node, len(owner), rows, steps)
+            side[owner, neurons] = sign * torch.maximum(known, found)
+            if self.ledger:
+                self.ledger.tightened(node, sign > 0, pairs, found > known, self.choices)
 
 
 def _mixing_depth(node: Node, depths: list[int]) -> int:

@@ -152,6 +152,10 @@ class Form:
         assert self.patch
         return windows.index_select(0, self.patch.place)
 
+    def neurons(self, rows: Tensor, places: Tensor) -> Tensor:
+        """The flat neurons that the coefficients at these flat `places` of these `rows` belong to."""
+        return self._flat_index(0).flatten(1)[self.patch.place[rows], places] if self.patch else places
+
     def cropped(self) -> Form:
         """Zero the coefficients that lie beyond the image's edge."""
         ys, xs = self._axis(0), self._axis(1)

@@ -49,8 +49,13 @@ class Ball(Region):
         super().__init__(*box, x)
         # The box holds a fixed input still, so any factor would do for it.
         self.scale = None if eps_scale is None else torch.where(scale > 0, scale, 1).expand_as(x)
+        self._given = {"norm": str(self.norm), "range": range or "none", "eps_scale": scale}
         self.error: Tensor | None = None
         self.fills_box, self.encodable = self.norm == inf, self.norm != 2
+
+    def described(self) -> dict[str, Any]:
+        given: dict[str, Any] = self._given
+        return super().described() | given | {"eps_scale": given["eps_scale"].tolist(), "eps": self.radius}
 
     def widened(self, error: Tensor) -> Self:
         if self.fills_box:

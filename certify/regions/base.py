@@ -46,6 +46,10 @@ class Region(Batch):
     def box(self) -> Interval:
         return Interval(self.lower, self.upper)
 
+    def described(self) -> dict[str, Any]:
+        """For a checker: its kind as `region`, the samples as `x`, and its settings, as JSON or with a row a sample."""
+        return {"region": type(self).__name__, "x": self.inputs(self.centre)}
+
     def head(self) -> Graph | None:
         """The graph from a point to the network's input, if they are not the same."""
         return None

@@ -21,3 +21,6 @@ class Box(Region):
         if (crossed := (lower > upper).flatten(1).any(1)).any():
             raise InputError(f"lower exceeds upper in sample {int(crossed.nonzero()[0])}, so its box is empty")
         super().__init__(lower, upper, (lower + upper) / 2)
+
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"lower": self.lower, "upper": self.upper}

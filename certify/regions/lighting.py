@@ -39,6 +39,10 @@ class Lighting(Region):
         corners = *ends.T, ends.new_tensor([0, 1])
         super().__init__(*(corner.repeat(len(self.images), 1) for corner in corners))
 
+    def described(self) -> dict[str, Any]:
+        brightness, contrast = torch.stack([self.lower[0], self.upper[0]], 1).tolist()
+        return super().described() | {"x": self.images, "brightness": brightness, "contrast": contrast}
+
     def inputs(self, points: Tensor) -> Tensor:
         brightness, contrast = points.T.reshape(2, -1, *[1] * (self.images.dim() - 1))
         return (contrast * self.images + brightness).clamp(0, 1).float()

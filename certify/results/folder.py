@@ -1,10 +1,12 @@
 """The result folder: one flushed line a sample, and a summary that says what the lines speak of. Imports no torch.
 
-Whenever the writer dies, the folder is valid: the summary is replaced in one step, a counterexample is stored
-before its line, and a torn last line is dropped.
+Whenever the writer dies, the folder is valid: the summary is replaced in one step, a counterexample or a proof is
+stored before its line, and a torn last line is dropped.
 """
 
 import csv
+import gzip
+import hashlib
 import io
 import json
 import os
@@ -27,8 +29,8 @@ from certlight.certify.results.metrics import left_open, totals
 from certlight.certify.results.records import ACCIDENTS, FORMAT, NEW_SETTINGS, Record
 from certlight.certify.results.summary import as_text, describe, grounds
 
-SUMMARY = "summary.json"
-_ELSEWHERE = "give another --out, or remove the folder"
+SUMMARY, ANSWER = "summary.json", "answer.json"
+PROOFS_FORMAT = 1
 
 
 @cache
@@ -72,6 +74,33 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 def counterexample_path(folder: Path, method: str, index: int) -> Path:
     return folder / "counterexamples" / f"{method}_{index}.npz"
+
+
+def proof_path(folder: Path, method: str, index: int) -> Path:
+    return folder / "proofs" / f"{method}_{index}.gz"
+
+
+def write_proof(folder: Path, method: str, index: int, proof: bytes | None) -> None:
+    if proof is None:
+        proof_path(folder, method, index).unlink(missing_ok=True)
+    else:
+        proof_path(folder, method, index).write_bytes(gzip.compress(proof, 3, mtime=0))
+
+
+def remove_proofs(folder: Path, method: str) -> None:
+    for path in folder.glob(f"proofs/{method}_*.gz"):
+        path.unlink()
+
+
+def write_hashed(path: Path, content: Iterable[bytes]) -> str:
+    """Returns the file's SHA-256."""
+    path.parent.mkdir(exist_ok=True)
+    digest = hashlib.sha256()
+    with replacing(path) as file:
+        for part in content:
+            file.write(part)
+            digest.update(part)
+    return digest.hexdigest()
 
 
 @contextmanager
@@ -124,21 +153,30 @@ class ResultFolder:
         model: Describes the model; its `sha256` must be the folder's.
         data: Describes the chosen samples; its `sha256` must be the folder's, and `samples` is their number.
         settings: Each method's. They must be the folder's, except that a `timeout` may grow.
+        option: What the user named the folder with.
     """
 
     def __init__(
-        self, path: Path, model: dict[str, Any], data: dict[str, Any], settings: dict[str, dict[str, Any]]
+        self,
+        path: Path,
+        model: dict[str, Any],
+        data: dict[str, Any],
+        settings: dict[str, dict[str, Any]],
+        option: str = "--out",
     ) -> None:
+        self._option, self._elsewhere, self._proving = option, f"give another {option}, or remove the folder", False
         self.path, self._settings = path, json.loads(json.dumps(settings))
         self.summary: dict[str, Any] = {"format": FORMAT, "model": model, "data": data, "methods": {}}
         self.records: dict[str, dict[int, Record]] = {}
 
     def __enter__(self) -> Self:
+        if (self.path / ANSWER).exists():
+            raise InputError(f"{self.path} holds the answer to a query; {self._elsewhere}")
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file; give --out a folder")
+            raise InputError(f"{self.path} is a file; give {self._option} a folder")
         self._load()  # before the lock, whose file would be a change to a folder that we refuse
         with ExitStack() as stack:
-            stack.enter_context(locked(self.path, "wait for it, or give another --out"))
+            stack.enter_context(locked(self.path, f"wait for it, or give another {self._option}"))
             self._load()
             self._lock = stack.pop_all()
         return self
@@ -153,24 +191,44 @@ class ResultFolder:
         found = read_summary(self.path) if (self.path / SUMMARY).exists() else self.summary
         for key, what in (("model", "other weights"), ("data", "other data or other samples of it")):
             if found[key]["sha256"] != self.summary[key]["sha256"]:
-                raise InputError(f"{self.path} holds results for {what} ({found[key]['name']}); {_ELSEWHERE}")
+                raise InputError(f"{self.path} holds results for {what} ({found[key]['name']}); {self._elsewhere}")
         if found["model"].get("options_sha256") not in (None, self.summary["model"].get("options_sha256")):
-            raise InputError(f"{self.path} holds results for these weights in a network of other options; {_ELSEWHERE}")
-        self.summary["methods"] = found["methods"]
+            raise InputError(
+                f"{self.path} holds results for these weights in a network of other options; {self._elsewhere}"
+            )
+        self.summary |= {key: found[key] for key in ("methods", "proofs") if key in found}
+        for key in ("model", "data") if "proofs" in found else ():  # a run without proofs does not hash the files
+            self.summary[key] = found[key] | self.summary[key]
         for method, settings in self._settings.items():
             if method in found["methods"]:
                 self._compare(method, found["methods"][method]["settings"], settings)
             elif self._rows(method).exists():
-                raise InputError(f"{self._rows(method)} is not listed in a {SUMMARY} beside it; {_ELSEWHERE}")
+                raise InputError(f"{self._rows(method)} is not listed in a {SUMMARY} beside it; {self._elsewhere}")
             records = read_records(self._rows(method)) if self._rows(method).exists() else []
             self.records[method] = {record.index: record for record in records}
 
     def _compare(self, method: str, old: dict[str, Any], new: dict[str, Any]) -> None:
         for key in sorted(old.keys() | new.keys() - NEW_SETTINGS.keys()):  # format 1 says nothing of the new ones
             if old.get(key) != new.get(key) and not (key == "timeout" and new[key] > old[key]):
-                raise InputError(
-                    f"{self.path} holds {method} results with {key} = {old.get(key)}, not {new.get(key)}; {_ELSEWHERE}"
-                )
+                held = f"{method} results with {key} = {old.get(key)}"
+                raise InputError(f"{self.path} holds {held}, not {new.get(key)}; {self._elsewhere}")
+
+    def keep(self, name: str, content: Iterable[bytes]) -> None:
+        """A file that proofs rest on. From now on, a record that lacks its proof is done again."""
+        files = self.summary.setdefault("proofs", {"format": PROOFS_FORMAT, "files": {}})["files"]
+        files[f"proofs/{name}"], self._proving = write_hashed(self.path / "proofs" / name, content), True
+
+    def keep_network(self, method: str, content: bytes | None) -> None:
+        if content is not None:
+            if (path := self.path / "proofs" / f"{method}.onnx").exists() and path.read_bytes() != content:
+                remove_proofs(self.path, method)
+            self.keep(path.name, [content])
+
+    def _lacks_proof(self, method: str, record: Record) -> bool:
+        claims = record.verdict in ("certified", "falsified") or record.radius is not None
+        if not self._proving or not kind_of(method).staged:
+            return self._proving and kind_of(method).smoothed and record.votes is None
+        return claims and not proof_path(self.path, method, record.index).exists()
 
     def begin(self, method: str, facts: dict[str, Any]) -> None:
         """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
@@ -179,6 +237,7 @@ class ResultFolder:
             # A longer time-out gives what was left open another try, and so does an accident.
             longer, records = old["settings"].get("timeout") != settings.get("timeout"), self.records[method].values()
             again = {r.index for r in records if r.reason in ACCIDENTS or (longer and left_open(r, settings))}
+            again |= {record.index for record in records if self._lacks_proof(method, record)}
             self.records[method] = {record.index: record for record in records if record.index not in again}
             self._rewrite(method)  # before the summary, which would claim the longer time-out for the old lines
         entry = {"settings": settings, **facts}
@@ -192,6 +251,9 @@ class ResultFolder:
             path.parent.mkdir(exist_ok=True)
             np.savez(path, image=image, counterexample=record.counterexample)
             record = replace(record, counterexample=None)
+        if "proofs" in self.summary:
+            write_proof(self.path, method, record.index, record.proof)
+            record = replace(record, proof=None)
         with self._rows(method).open("ab") as file:
             file.write(_lines([record]))
         self.records[method][record.index] = record

@@ -40,9 +40,12 @@ class Record:
             `estimated`: rounding was not bounded, and the certificate is no proof.
         trusted: Whether the certificate or `margin_lower` rests on a MILP solver's unconfirmed word.
         draws: The noisy inputs that were classified.
+        votes: Those for the prediction, the most for any other class, and all that were counted. The sequential test
+            counts no other class, and gives the votes at which it proved the radius.
         unstable_relus: The ReLUs whose sign the bounds left open.
         seconds: Time spent; a batch's time is split evenly among its samples.
         counterexample: An allowed input that the model, run again, gave `counterexample_class`.
+        proof: The evidence for the checker, on its way to a result folder.
     """
 
     index: int
@@ -59,10 +62,12 @@ class Record:
     arithmetic: str | None = None
     trusted: bool = False
     draws: int | None = None
+    votes: list[int] | None = field(default=None, hash=False)
     unstable_relus: int | None = None
     seconds: float = 0.0
     counterexample_class: int | None = None
     counterexample: np.ndarray | None = field(default=None, repr=False, compare=False)
+    proof: bytes | None = field(default=None, repr=False, compare=False)
 
     def certified_at(self, radius: float) -> bool:
         """Whether the sample is classified correctly, and provably so within `radius`."""
@@ -76,8 +81,8 @@ class Record:
         return "estimated" if self.arithmetic == "estimated" else "trusted" if self.trusted else None
 
     def to_row(self) -> dict[str, Any]:
-        """The record as a line of a result file. The counterexample is stored apart."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "counterexample"} | {"format": FORMAT}
+        """The record as a line of a result file. The counterexample and the proof are stored apart."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare} | {"format": FORMAT}
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Record:

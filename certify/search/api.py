@@ -1,5 +1,6 @@
 """`verify` and `bounds`: any region and any specification, from Python."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from math import inf
@@ -30,7 +31,13 @@ BoundMethod = Literal["ibp", "crown", "alpha_crown"]
 
 
 def verify(
-    model: nn.Module, region: Region, specification: Specification, *, progress: bool = False, **options: Any
+    model: nn.Module,
+    region: Region,
+    specification: Specification,
+    *,
+    progress: bool = False,
+    proofs: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> list[Record]:
     """Proves or refutes, for each sample, that `specification` holds everywhere in `region`.
 
@@ -41,6 +48,7 @@ def verify(
         region: A `Box`, a `Ball` or a `Lighting`.
         specification: A `Label` or a `Within`.
         progress: Whether to show a bar on standard error.
+        proofs: A result folder to write, with all that `check` needs.
         options: Those of `SearchSettings`, such as `method`, `arithmetic` and `timeout`.
     """
     settings = SearchSettings(**options)
@@ -53,12 +61,32 @@ def verify(
     if not len(region):
         return []
     model = provable(model)
-    records = while_evaluating(model, _records(model, region, specification, settings))
+    records = while_evaluating(model, _records(model, region, specification, settings, proofs is not None))
+    if proofs is not None:
+        records = _kept(proofs, model, region, specification, settings, records)
     return in_order(records, len(region), settings.method if progress else None)
 
 
+def _kept(
+    folder: Any,
+    model: nn.Module,
+    region: Region,
+    specification: Specification,
+    search: SearchSettings,
+    records: Iterator[Record],
+) -> Iterator[Record]:
+    from certlight.certify.evidence import Call, into_folder
+
+    described = {"arithmetic": search.arithmetic} | region.described() | specification.described()
+    arrays = {name: value for name, value in described.items() if isinstance(value, Tensor)}
+    settings, x = {name: value for name, value in described.items() if name not in arrays}, arrays.pop("x")
+    labels, facts = specification.labels, {"norm": settings.get("norm", "inf")}
+    call = Call(search.method, settings, facts, model, x, labels, range(len(x)), arrays, labels is not None)
+    return into_folder(folder, call, records)
+
+
 def _records(
-    model: nn.Module, region: Region, specification: Specification, settings: SearchSettings
+    model: nn.Module, region: Region, specification: Specification, settings: SearchSettings, proofs: bool
 ) -> Iterator[Record]:
     started, device, labels = monotonic(), device_of(model), specification.labels
     network = _network(model, region, classifies=labels is not None)
@@ -71,7 +99,7 @@ def _records(
 
     questions = map(question, torch.arange(len(region)).split(network.batch_size(device)))
     with closing(Pool(settings.workers or fair_share())) as pool:
-        for finding in Cascade(network, settings, lambda: pool, deadline).run(questions):
+        for finding in Cascade(network, settings, lambda: pool, deadline, proofs).run(questions):
             label = None if labels is None else int(labels[finding.key])
             yield finding.record(finding.key, label, label if finding.verdict == "certified" else None)
 

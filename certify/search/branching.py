@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certlight.certify.bounds.ledger import Ledger
 from certlight.certify.devices import CPU, download, free_memory, upload
 from certlight.certify.results.records import NO_MEMORY
 from certlight.certify.search.domains import Domains, positions
@@ -157,9 +158,10 @@ class Branching:
             return
         counts = [_size(popped) for popped in served.values()]
         self._splitter.deadline = min(self._deadline, started + sum(tree.limit - tree.seconds for tree in served))
+        page = self.problem.ledger and Ledger.of(counts)
         try:
             batch = Domains.join([part.to(self.problem.device) for popped in served.values() for part in popped])
-            closed, children, stuck = self._splitter.expand(batch)
+            closed, children, stuck = self._splitter.expand(batch, page)
             shares = [[_own(each, tree, len(served) == 1) for each in (children, stuck)] for tree in served]
         except torch.OutOfMemoryError:
             self._put_back(served)
@@ -168,6 +170,9 @@ class Branching:
                 tree.floor = torch.minimum(tree.floor, bounds.amin(0))
                 tree.stack += own_children
                 tree.stuck += own_stuck
+            if self.problem.ledger and page:
+                for tree, steps in zip(served, page.steps, strict=True):
+                    self.problem.ledger.steps[tree.sample] += steps
         for tree, count in zip(served, counts, strict=True):
             tree.seconds += (monotonic() - started) * count / sum(counts)
 

@@ -39,6 +39,7 @@ class Cascade:
     settings: SearchSettings
     pool: Callable[[], Pool]
     deadline: float = inf
+    proofs: bool = False  # whether findings come with their evidence
 
     def __post_init__(self) -> None:
         for stage in policy.PLANS[self.settings.method].last:
@@ -120,7 +121,7 @@ class Cascade:
             started, question = monotonic(), waiting.pop()
             try:
                 with context.jobs.sharing_cores():
-                    problem = Problem.pose(self.network, question, arithmetic, minimise)
+                    problem = Problem.pose(self.network, question, arithmetic, minimise, self.proofs)
             except torch.OutOfMemoryError:
                 if not (half := len(question.keys) // 2):
                     raise

@@ -26,6 +26,7 @@ class EpsSearch:
     asked: float = inf
     seconds: float = 0.0
     trusted: bool = False  # whether a proof rests on a solver's word
+    proof: bytes | None = None  # at `proved`
 
     def next_eps(self) -> float | None:
         raise NotImplementedError
@@ -38,12 +39,13 @@ class EpsSearch:
         self.first, self.last, self.asked = self.first or finding, finding, eps
         self.seconds += finding.seconds
         if finding.verdict == "certified":
-            self.proved, self.trusted = eps, self.trusted or finding.trusted
+            self.proved, self.proof, self.trusted = eps, finding.proof, self.trusted or finding.trusted
         elif finding.verdict == "falsified":
             self.witness, self.distance = finding, min(eps, distance)
 
     def _record(self, deciding: Finding, margins: Finding | None) -> Record:
         assert self.first
+        evidence = [part for part in (self.witness.proof if self.witness else None, self.proof) if part is not None]
         record = replace(
             deciding.record(self.index, self.label, self.prediction),
             radius=self.proved,
@@ -54,10 +56,11 @@ class EpsSearch:
             trusted=self.trusted or bool(margins and margins.trusted),
             unstable_relus=self.first.unstable,
             seconds=self.seconds,
+            proof=b"".join(evidence) if evidence else None,
         )
         if self.prediction == self.label:
             return record
-        nothing: dict[str, Any] = dict.fromkeys(("radius", "reason", "counterexample", "counterexample_class"))
+        nothing: dict[str, Any] = dict.fromkeys(("radius", "reason", "counterexample", "counterexample_class", "proof"))
         return replace(record, verdict="misclassified", decided_by="clean", radius_upper=0.0, **nothing)
 
     def record(self) -> Record:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from certlight.certify.bounds.ledger import Ledger
 from certlight.certify.devices import upload
 from certlight.certify.search.attack import descend
 from certlight.certify.search.jobs import Part
@@ -20,18 +21,20 @@ from certlight.certify.search.problem import Problem
 class Domains(NamedTuple):
     """A batch of subproblems, each of them a part of one sample's allowed set.
 
-    `sample` and `depth` stay on the host, so that keeping the books never waits for the device.
+    `sample`, `depth` and `name` stay on the host, so that keeping the books never waits for the device.
     """
 
     sample: Tensor
     lower: Tensor  # (domains, targets); ∞ for a target that is closed here, or left to other domains
     depth: Tensor
+    name: Tensor  # 0 for a root
     state: tuple[Tensor, ...]  # the splitter's own
 
     def take(self, rows: Tensor | slice) -> Domains:
         """`rows` are positions, on the host."""
         there = rows if isinstance(rows, slice) else upload(rows, self.lower.device)
-        return Domains(self.sample[rows], self.lower[there], self.depth[rows], tuple(t[there] for t in self.state))
+        state = tuple(t[there] for t in self.state)
+        return Domains(self.sample[rows], self.lower[there], self.depth[rows], self.name[rows], state)
 
     def to(self, device: torch.device) -> Domains:
         return self._replace(lower=upload(self.lower, device), state=tuple(upload(t, device) for t in self.state))
@@ -53,9 +56,8 @@ class Domains(NamedTuple):
     def join(parts: list[Domains]) -> Domains:
         if len(parts) == 1:
             return parts[0]
-        sample, lower, depth, state = zip(*parts, strict=True)
-        columns = zip(*state, strict=True)
-        return Domains(torch.cat(sample), torch.cat(lower), torch.cat(depth), tuple(map(torch.cat, columns)))
+        *fields, states = zip(*parts, strict=True)
+        return Domains._make([*map(torch.cat, fields), tuple(map(torch.cat, zip(*states, strict=True)))])
 
 
 class Expansion(NamedTuple):
@@ -73,7 +75,7 @@ class Splitter(ABC):
     deadline = inf
 
     def __init__(self, problem: Problem, attack: bool) -> None:
-        self.problem = problem
+        self.problem, self._splits = problem, 0
         self._descents = cycle((0, 0, 0, 10 if attack else 0))  # every fourth round can afford some steps
 
     @abstractmethod
@@ -81,7 +83,14 @@ class Splitter(ABC):
         """For the open `targets` of a sample, which are on the host."""
 
     @abstractmethod
-    def expand(self, domains: Domains) -> Expansion: ...
+    def expand(self, domains: Domains, ledger: Ledger | None) -> Expansion:
+        """The `ledger` is one for this batch alone."""
+
+    def _twice(self, domains: Domains, parents: Tensor) -> Domains:
+        """Two children for each parent, as yet with its state. Those of the k-th split are named 2k + 1 and 2k + 2."""
+        children, first = domains.take(parents.repeat_interleave(2)), 2 * self._splits + 1
+        self._splits += len(parents)
+        return children._replace(depth=children.depth + 1, name=torch.arange(first, first + children.size))
 
     def parts(self, stuck: Domains, floor: Tensor) -> list[Part] | None:
         """The same domains as a solver takes them, if it does. Outside them, each target's margin passes `floor`."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from certlight.certify.bounds.ledger import step
 from certlight.certify.devices import download
 from certlight.certify.results.records import ONLY_REAL, PENDING, Record
 from certlight.certify.search.problem import Problem
@@ -29,6 +30,7 @@ class Finding:
     counterexample: Tensor | None = None
     outputs: Tensor | None = None
     trusted: bool = False
+    proof: bytes | None = None
 
     def record(self, index: int, label: int | None, prediction: int | None) -> Record:
         return Record(
@@ -46,6 +48,7 @@ class Finding:
             seconds=self.seconds,
             counterexample=None if self.counterexample is None else self.counterexample.float().numpy(),
             counterexample_class=None if self.outputs is None or label is None else int(self.outputs.argmax()),
+            proof=self.proof,
         )
 
 
@@ -92,8 +95,16 @@ class Ending(NamedTuple):
                 outputs=outputs[i].clone() if falsified else None,
                 arithmetic=problem.rounding.arithmetic,
                 trusted=trusted,
+                proof=_proof(problem, i, falsified) if certified or falsified else None,
             )
         return findings
+
+
+def _proof(problem: Problem, sample: int, falsified: bool) -> bytes | None:
+    if not problem.ledger:
+        return None
+    point = problem.seen.point[sample].flatten()
+    return step("witness", point=point) if falsified else b"".join(problem.ledger.steps[sample])
 
 
 def _nearly_proved(problem: Problem) -> Tensor:

@@ -1,13 +1,16 @@
 """Branching on the region: halve it, and bound every layer anew in each half."""
 
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.forward import tighten_forward
+from certlight.certify.bounds.ledger import Ledger, step
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.values import Form, Interval
@@ -55,10 +58,12 @@ class InputSplitter(Splitter):
         problem, own = self.problem, slice(sample, sample + 1)
         lower = torch.where(problem.open[own], problem.proved.lower[own], inf)
         state = tuple(bound[own].clone() for interval in problem.bounds for bound in interval)
-        return Domains(torch.tensor([sample]), lower, torch.tensor([0]), state)
+        return Domains(torch.tensor([sample]), lower, torch.tensor([0]), torch.tensor([0]), state)
 
-    def expand(self, domains: Domains) -> Expansion:
-        crown = self._tighten(domains)
+    def expand(self, domains: Domains, ledger: Ledger | None) -> Expansion:
+        if ledger:
+            self._note_cells(ledger, domains)
+        crown = self._tighten(domains, ledger)
         pairs = self._bound(domains, crown)
         proved, pairs = self._clip(pairs, self.problem.goal[domains.owner[pairs.domain], pairs.target], domains)
         lower = torch.full_like(domains.lower, inf).index_put_((pairs.domain, pairs.target), pairs.bound)
@@ -71,14 +76,17 @@ class InputSplitter(Splitter):
         divisible &= domains.depth <= _DEEPEST
 
         hidden = tuple(bound for interval in crown.bounds[1:] for bound in interval)
-        rest = Domains(domains.sample, lower, domains.depth, hidden)
-        return Expansion(proved, self._children(rest, left[divisible[left]], halves), rest.take(left[~divisible[left]]))
+        rest, parents = domains._replace(lower=lower, state=hidden), left[divisible[left]]
+        children = self._children(rest, parents, halves)
+        if ledger:
+            self._note_splits(ledger, domains, parents, children)
+        return Expansion(proved, children, rest.take(left[~divisible[left]]))
 
-    def _tighten(self, domains: Domains) -> Crown:
+    def _tighten(self, domains: Domains, ledger: Ledger | None) -> Crown:
         graph = self.problem.graph.take(domains.owner)
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         rounding = Rounding.of(graph, bounds[0], self.problem.rounding.arithmetic)  # a small cell has smaller errors
-        crown = Crown(graph, bounds, self.deadline, rounding=rounding)
+        crown = Crown(graph, bounds, self.deadline, rounding=rounding, ledger=ledger)
         if self._forward:
             tighten_forward(graph, bounds, rounding)
         else:
@@ -118,10 +126,33 @@ class InputSplitter(Splitter):
             self._try(samples[worst.domain], worst.target, points)
 
     def _children(self, domains: Domains, parents: Tensor, halves: Interval) -> Domains:
-        children = domains.take(parents.repeat_interleave(2))
+        children = self._twice(domains, parents)
         rows = upload(torch.stack([2 * parents, 2 * parents + 1], 1).flatten(), domains.lower.device)
         ends = (end[rows].view(-1, *self.problem.graph.nodes[0].shape) for end in halves)
-        return children._replace(depth=children.depth + 1, state=(*ends, *children.state))
+        return children._replace(state=(*ends, *children.state))
+
+    @cached_property
+    def _axes(self) -> list[np.ndarray]:
+        """Each sample's free inputs."""
+        lower, upper = self.problem.region.box
+        return [np.flatnonzero(free) for free in (upper > lower).cpu().numpy()]
+
+    def _note_cells(self, ledger: Ledger, domains: Domains) -> None:
+        for steps, first, own in ledger.by_sample(np.arange(domains.size)):
+            forward = {"forward": self._axes[domains.sample[first]]} if self._forward else {}
+            steps.append(step("cells", names=domains.name[own], **forward))
+
+    def _note_splits(self, ledger: Ledger, domains: Domains, parents: Tensor, children: Domains) -> None:
+        lower, upper = (end.flatten(1).cpu().numpy() for end in children.state[:2])
+        along, names = (lower[1::2] > lower[::2]).argmax(1), children.name.view(-1, 2).numpy()
+        for steps, first, cells in ledger.by_sample(np.arange(domains.size)):
+            axes, own = (
+                self._axes[domains.sample[first]],
+                ((parents >= first) & (parents < cells.stop)).numpy().nonzero()[0],
+            )
+            hulls = np.stack([lower[2 * own][:, axes].T, upper[2 * own + 1][:, axes].T])
+            cuts = {"along": along[own], "middles": lower[2 * own + 1, along[own]], "names": names[own]}
+            steps.append(step("split", axes=axes, parents=parents.numpy()[own] - first, hulls=hulls, **cuts))
 
 
 def _hull(pairs: _Pairs, domains: int) -> Interval:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from certlight.certify.bounds.ledger import Path
 from certlight.certify.errors import NoProgramError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.programs import TOO_LARGE
@@ -36,6 +37,7 @@ class Part(NamedTuple):
     target: int
     sides: dict[int, np.ndarray] | None = None
     floor: float = inf
+    path: Path = ()  # the splits that gave the sides, if proofs are kept
 
 
 class Job:
@@ -110,6 +112,8 @@ class Job:
                 problem.seen.drift.fill_(inf)
             problem.proved.trusted |= solution.trusted
             failure = failure or solution.failure
+            if problem.ledger:
+                problem.ledger.steps[0].append(solution.proof)
         for target, bound in least.items():
             problem.prove(0, target, problem.proved.lower.new_full((), bound))
         problem.seconds += max(0.0, self._ended - self._started)

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from certlight.certify.bounds.ledger import Choices, leaves
 from certlight.certify.errors import NoProgramError
 from certlight.certify.graph.programs import TOO_LARGE, Expressions
 from certlight.certify.search.jobs import Job, Jobs, Part
 from certlight.certify.search.problem import GAP, Problem
-from certlight.certify.solvers.program import Program, Rows, Solution
+from certlight.certify.solvers.program import Leaf, Program, Rows, Solution
 
 if TYPE_CHECKING:
     from certlight.certify.solvers.encoding import Encoding
@@ -43,14 +44,17 @@ class MilpJob(Job):
             self._encoding = self._encoding or self._encoder(
                 problem.graph, problem.region, problem.bounds, problem.rounding
             )
-        program = self._program(self._encoding, part)
+        program, gates = self._program(self._encoding, part)
         solution = self._pool.solve(program, self._overdue)
+        if solution.leaves:
+            solution = replace(solution, leaves=(), proof=_as_a_step(solution.leaves, part, gates))
         self._least = min(self._least, solution.value)
         if solution.value < program.enough and not self.relax:
             self.cancel()
         return solution if solution.point is None else replace(solution, point=self._encoding.input_at(solution.point))
 
-    def _program(self, encoding: Encoding, part: Part) -> Program:
+    def _program(self, encoding: Encoding, part: Part) -> tuple[Program, np.ndarray]:
+        """With the node and the gate of each of its ReLUs."""
         problem, sides = self.problem, part.sides or {}
         rows, constants = (terms.cpu().numpy() for terms in problem.clauses.of(0, part.target))
         objective, relus = encoding.margin(rows, constants)
@@ -60,7 +64,7 @@ class MilpJob(Job):
         cutoff = float(problem.goal[0, part.target])
         if problem.minimise:
             cutoff = min(cutoff, max(self._least, problem.clauses.needed))
-        return Program(
+        program = Program(
             inputs=encoding.inputs,
             preactivations=_rows(relus.preactivations),
             errors=relus.errors,
@@ -76,13 +80,24 @@ class MilpJob(Job):
             solver=self._settings.solver,
             relax=self.relax,
             trust_solver=self._settings.trust_solver,
+            keep_above=problem.clauses.needed if problem.ledger else inf,
         )
+        return program, relus.names
 
 
 class LpJob(MilpJob):
     """The triangle relaxation, which is the MILP's root."""
 
     stage, relax, inconclusive = "lp", True, None
+
+
+def _as_a_step(found: tuple[Leaf, ...], part: Part, gates: np.ndarray) -> bytes:
+    nodes, numbers = gates.T.tolist()
+    paths = [part.path + tuple((nodes[relu], numbers[relu], on) for relu, on in leaf.path) for leaf in found]
+    places = np.vstack([np.arange(len(found)).repeat(len(gates)), np.tile(gates.T, len(found))])
+    choices = Choices(places, np.concatenate([leaf.factors for leaf in found]))
+    weights = np.stack([leaf.weights for leaf in found])
+    return leaves(np.full(len(found), part.target), weights, paths, choices, duals=True)
 
 
 def _rows(matrix: Expressions) -> Rows:

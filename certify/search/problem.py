@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.ledger import Ledger
 from certlight.certify.bounds.rounding import Rounding, rounded_bounds
 from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.graph import Graph
@@ -84,22 +85,26 @@ class Problem(Batch):
     proved: Proved
     seen: Seen
     seconds: Tensor  # spent
+    ledger: Ledger | None = None  # if proofs are kept
 
     @classmethod
-    def pose(cls, network: Network, question: Question, arithmetic: Arithmetic, minimise: bool) -> Problem:
+    def pose(
+        cls, network: Network, question: Question, arithmetic: Arithmetic, minimise: bool, proofs: bool
+    ) -> Problem:
         """With its interval bounds, and with its first point tried."""
         region, keys, limit = question.region, question.keys, question.limit
         head = region.head()
         graph = head.then(network.graph) if head else network.graph
         bounds, rounding = rounded_bounds(graph, region.box, arithmetic)
+        ledger = Ledger.of([1] * len(keys)) if proofs else None
         if not region.fills_box:
-            Crown(graph, bounds, region=region, rounding=rounding).tighten(first_only=True)
+            Crown(graph, bounds, region=region, rounding=rounding, ledger=ledger).tighten(first_only=True)
         unknown = torch.full_like(question.clauses.constants[..., 0], inf)
         no, zero = torch.zeros_like(keys, dtype=torch.bool), torch.zeros_like(limit)
         proved = Proved(-unknown, rounding.overflows(), no, zero, open_choices(graph, bounds))
         start = region.centre if question.start is None else question.start
         seen = Seen(unknown, start.clone(), torch.zeros_like(bounds[-1].lower), no.clone(), zero.clone())
-        problem = cls(question, minimise, network.model, graph, bounds, rounding, proved, seen, zero.clone())
+        problem = cls(question, minimise, network.model, graph, bounds, rounding, proved, seen, zero.clone(), ledger)
         problem.offer(torch.arange(len(keys), device=keys.device), start)
         return problem
 
@@ -166,7 +171,7 @@ class Problem(Batch):
         return (self.goal - self.proved.lower).clamp(min=0).sum(1).argsort()
 
     def crown(self, deadline: float = inf) -> Crown:
-        return Crown(self.graph, self.bounds, deadline, self.region, self.rounding)
+        return Crown(self.graph, self.bounds, deadline, self.region, self.rounding, self.ledger)
 
     def prove(self, samples: Tensor | slice | int, targets: Tensor | slice | int, lower: Tensor) -> None:
         known = self.proved.lower

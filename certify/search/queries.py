@@ -15,6 +15,7 @@ from certlight.certify.graph.modules import device_of, evaluating
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.onnx_model import OnnxModel, OpaqueOnnxModel
 from certlight.certify.regions.box import Box
+from certlight.certify.results.answers import AnswerFolder
 from certlight.certify.search.cascade import Cascade
 from certlight.certify.search.problem import Network, Question
 from certlight.certify.solvers.pool import Pool, fair_share
@@ -64,7 +65,22 @@ def _questions(
         yield Question(keys, box, clauses, box.lower.new_full((len(cases),), min(deadline - monotonic(), 1e9)))
 
 
-def answer_query(model: OnnxModel | OpaqueOnnxModel, query: Query, *, deadline: float = inf, **options: Any) -> Answer:
+def for_query(model: OnnxModel | OpaqueOnnxModel, inputs: int) -> tuple[OnnxModel | OpaqueOnnxModel, torch.Tensor]:
+    """The model as a query with so many `inputs` sees it, and an input to trace it on."""
+    device = device_of(model)
+    if model.file.batch > 1 and inputs == model.file.batch * prod(model.input_shape):
+        model = model.unbatched().to(device)
+    return model, torch.zeros(1, *(size or 1 for size in model.input_shape), device=device)
+
+
+def answer_query(
+    model: OnnxModel | OpaqueOnnxModel,
+    query: Query,
+    *,
+    deadline: float = inf,
+    proofs: AnswerFolder | None = None,
+    **options: Any,
+) -> Answer:
     """Decide a query by the cascade, before `deadline` on the monotonic clock. `options` are `SearchSettings`.
 
     `unsat` has the guarantee and the assumptions of `Verifier`'s `certified` in real arithmetic, since the query's
@@ -73,19 +89,24 @@ def answer_query(model: OnnxModel | OpaqueOnnxModel, query: Query, *, deadline: 
     """
     settings, device = SearchSettings(arithmetic="real", **options), device_of(model)
     proved, trusted, reasons = 0, False, []
-    if model.file.batch > 1 and query.inputs == model.file.batch * prod(model.input_shape):
-        model = model.unbatched().to(device)
+    model, example = for_query(model, query.inputs)
     with evaluating(model), closing(Pool(settings.workers or fair_share())) as pool:
-        network = Network.of(model, torch.zeros(1, *(size or 1 for size in model.input_shape), device=device))
+        network = Network.of(model, example)
         if (sizes := (prod(model.input_shape), network.graph.outputs)) != (query.inputs, query.outputs):
             raise InputError(
                 f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
                 f"and {sizes[1]}; check that the two files belong together"
             )
+        if proofs:
+            from certlight.certify.graph.writing import written
+
+            proofs.begin(written(network.graph, 0.0), query.text)
         questions = _questions(query, model.input_shape, network.batch_size(device), deadline, device)
-        for finding in Cascade(network, settings, lambda: pool, deadline).run(questions):
+        for finding in Cascade(network, settings, lambda: pool, deadline, bool(proofs)).run(questions):
             if finding.counterexample is not None and finding.outputs is not None:
                 return Answer("sat", None, finding.counterexample.flatten().tolist(), finding.outputs.tolist())
+            if proofs:
+                proofs.add(finding.key, finding.proof)
             proved += finding.verdict == "certified"
             trusted |= finding.trusted
             reasons += [finding.reason] if finding.reason else []

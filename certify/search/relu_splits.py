@@ -1,12 +1,16 @@
 """Branching on the signs of ReLUs: β-CROWN (Wang et al. 2021), for targets of one term."""
 
+from bisect import bisect_right
+from itertools import accumulate
 from math import inf, prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Tunings
+from certlight.certify.bounds.ledger import Choices, Ledger, Path, leaves
 from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.ops import Tuning
 from certlight.certify.graph.values import Form
@@ -33,19 +37,21 @@ class ReluSplitter(Splitter):
         self.layers = {i: node.op for i, node in self.graph.steps() if node.op.splits}
         fitting = chunk_elements(problem.device) / self.graph.neurons
         self.size = int(max(1, min(8, 16 * fitting), min(8192, 3 * fitting)))
+        self._origins: dict[int, tuple[int, int, int]] = {}  # by split: its parent's name, its node and its neuron
 
     def roots(self, sample: int, targets: Tensor) -> Domains:
         lower = self.problem.proved.lower[sample].expand(len(targets), -1)
         lower = torch.where(upload(torch.arange(lower.shape[1]) == targets[:, None], lower.device), lower, inf)
         side = lower.new_zeros(len(targets), sum(prod(op.shape) for op in self.layers.values()), dtype=torch.int8)
         alpha = torch.full_like(side, 0.5, dtype=torch.float16)
-        return Domains(torch.full_like(targets, sample), lower, torch.zeros_like(targets), (side, alpha))
+        zero = torch.zeros_like(targets)
+        return Domains(torch.full_like(targets, sample), lower, zero, zero, (side, alpha))
 
-    def expand(self, domains: Domains) -> Expansion:
+    def expand(self, domains: Domains, ledger: Ledger | None) -> Expansion:
         self.crown.deadline, target = self.deadline, domains.lower.argmin(1)
         goal = self.problem.goal[domains.owner, target]
         tuned = self._tune(domains, target, goal)
-        lower = self._prove(tuned, target, goal)
+        lower = self._prove(tuned, target, goal, ledger)
         closed = torch.where((domains.lower < inf) & (lower > goal)[:, None], lower[:, None], inf)
         gaps = self._flat([op.gaps(tuned.tunings[i]) for i, op in self.layers.items()], tuned.estimate)
 
@@ -70,15 +76,41 @@ class ReluSplitter(Splitter):
         best = self._flat([found for i in self.layers if (found := tunings[i].parameters) is not None], estimate)
         return _Tuned(domains._replace(state=(domains.state[0], best)), estimate, at_input, tunings)
 
-    def _prove(self, tuned: _Tuned, target: Tensor, goal: Tensor) -> Tensor:
+    def _prove(self, tuned: _Tuned, target: Tensor, goal: Tensor, ledger: Ledger | None) -> Tensor:
         """Each domain's bound, worked out again in float64 where the estimate promises to close it."""
         lower = tuned.domains.lower.amin(1)
         if len(chosen := positions((tuned.estimate > goal).cpu())):
             domains, hopeful = tuned.domains.take(chosen), upload(chosen, lower.device)
             rows, constants = self._margin(domains.owner, target[hopeful])
-            proved = self.crown.minimum(self.graph.last, rows, self._tunings(*domains.state)) + constants
+            tunings = self._tunings(*domains.state)
+            proved = self.crown.minimum(self.graph.last, rows, tunings) + constants
+            if ledger:
+                closes = (proved > goal[hopeful]) & ~(lower[hopeful] > self.problem.clauses.needed)
+                self._note_leaves(ledger, domains, chosen, positions(closes.cpu()), Choices.of(self.graph, tunings))
             lower[hopeful] = torch.maximum(lower[hopeful], proved.nan_to_num(-inf, -inf, -inf))
         return lower
+
+    def _note_leaves(self, ledger: Ledger, domains: Domains, owner: Tensor, closed: Tensor, choices: Choices) -> None:
+        """`owner` are the places of `domains` in the ledger's batch."""
+        targets, names = domains.lower.argmin(1).cpu().numpy(), domains.name.numpy()
+        for steps, _, own in ledger.by_sample(owner[closed].numpy()):
+            rows = closed[own].numpy()
+            weights, paths = np.ones((len(rows), 1), np.float32), list(map(self._path, names[rows].tolist()))
+            steps.append(leaves(targets[rows], weights, paths, choices.of_rows(rows), duals=False))
+
+    def _note_origins(self, parents: Domains, neurons: Tensor) -> None:
+        nodes, starts = list(self.layers), [0, *accumulate(prod(op.shape) for op in self.layers.values())]
+        for split, (name, neuron) in enumerate(zip(parents.name.tolist(), neurons.tolist(), strict=True), self._splits):
+            layer = bisect_right(starts, neuron) - 1
+            self._origins[split] = name, nodes[layer], neuron - starts[layer]
+
+    def _path(self, name: int) -> Path:
+        path = []
+        while name and self.problem.ledger:
+            split, on = divmod(name - 1, 2)
+            name, node, neuron = self._origins[split]
+            path.append((node, neuron, bool(on)))
+        return tuple(reversed(path))
 
     def _try_corners(self, tuned: _Tuned, target: Tensor, worst: Tensor) -> None:
         if len(worst):
@@ -90,10 +122,12 @@ class ReluSplitter(Splitter):
         """Two children for each parent."""
         if not parents.size:
             return parents
-        side, parameters = _split(parents, self._choose(parents, gaps))
-        twice = torch.arange(parents.size).repeat_interleave(2)
-        children = parents._replace(state=()).take(twice)
-        return children._replace(depth=children.depth + 1, state=(side, parameters.half()))
+        neurons = self._choose(parents, gaps)
+        if self.problem.ledger:
+            self._note_origins(parents, neurons)
+        side, parameters = _split(parents, neurons)
+        children = self._twice(parents._replace(state=()), torch.arange(parents.size))
+        return children._replace(state=(side, parameters.half()))
 
     def _choose(self, parents: Domains, gaps: Tensor) -> Tensor:
         """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
@@ -110,8 +144,8 @@ class ReluSplitter(Splitter):
     def parts(self, stuck: Domains, floor: Tensor) -> list[Part]:
         sides = {i: side.flatten(1).cpu().numpy() for i, side in self._by_layer(stuck.state[0]).items()}
         return [
-            Part(target, {i: side[row] for i, side in sides.items()}, float(floor[target]))
-            for row, target in enumerate(stuck.lower.argmin(1).tolist())
+            Part(target, {i: side[row] for i, side in sides.items()}, float(floor[target]), self._path(name))
+            for row, (target, name) in enumerate(zip(stuck.lower.argmin(1).tolist(), stuck.name.tolist(), strict=True))
         ]
 
     def _margin(self, samples: Tensor, targets: Tensor) -> tuple[Form, Tensor]:

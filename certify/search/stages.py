@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.drift import at_points, least
 from certlight.certify.bounds.intervals import interval_minimum
+from certlight.certify.bounds.ledger import Choices, leaves, step
 from certlight.certify.devices import in_smaller_chunks
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Form
@@ -73,7 +75,16 @@ class Intervals(BatchStage):
     def improve(self, problem: Problem, context: Context, deadline: float) -> None:
         rows, constants = problem.clauses.rows, problem.clauses.constants
         lower = interval_minimum(problem.graph, problem.bounds, rows.flatten(1, 2), problem.rounding)
-        problem.prove(slice(None), slice(None), (lower.view_as(constants) + constants).amax(-1))
+        lower = (lower.view_as(constants) + constants).amax(-1)
+        if problem.ledger:
+            note, closes = step("intervals"), _closes(problem, problem.proved.lower, lower)
+            for steps, _, _ in problem.ledger.by_sample(np.flatnonzero(closes.any(1))):
+                steps.append(note)
+        problem.prove(slice(None), slice(None), lower)
+
+
+def _closes(problem: Problem, known: Tensor, found: Tensor) -> np.ndarray:
+    return ((found > problem.clauses.needed) & ~(known > problem.clauses.needed)).cpu().numpy()
 
 
 @dataclass
@@ -99,8 +110,21 @@ class LinearBounds(BatchStage):
         def part_of_rows(part: slice) -> Form:
             return Form(rows[part], graph.nodes[-1].shape, owner[part])
 
-        lower = crown.minima(graph.last, len(rows), part_of_rows, self.steps, goal)
-        problem.prove(samples, targets, (lower.view_as(constants) + constants).amax(-1))
+        terms = crown.minima(graph.last, len(rows), part_of_rows, self.steps, goal).view_as(constants) + constants
+        if problem.ledger:
+            _note_leaves(problem, samples, targets, terms, crown.choices)
+        problem.prove(samples, targets, terms.amax(-1))
+
+
+def _note_leaves(problem: Problem, samples: Tensor, targets: Tensor, terms: Tensor, choices: Choices) -> None:
+    """For each of these pairs that is closed now, by the best of its `terms`' bounds."""
+    assert problem.ledger
+    lower, best = terms.max(-1)
+    (closed,) = _closes(problem, problem.proved.lower[samples, targets], lower).nonzero()
+    sample, target, term = (each.cpu().numpy()[closed] for each in (samples, targets, best))
+    rows, weights = closed * terms.shape[1] + term, np.float32(1) * (term[:, None] == np.arange(terms.shape[1]))
+    for steps, _, own in problem.ledger.by_sample(sample):
+        steps.append(leaves(target[own], weights[own], (), choices.of_rows(rows[own]), duals=False))
 
 
 @dataclass

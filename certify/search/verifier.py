@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from certlight.certify.bounds.ledger import step
 from certlight.certify.certifier import Certifier, Samples, Sizes
 from certlight.certify.devices import in_batches
 from certlight.certify.errors import InputError
@@ -97,7 +98,7 @@ class Verifier(ExactSettings, Certifier):
         deadline, network = monotonic() + (self.budget or inf), Network.of(model, x)
         if self.target is not None and self.target >= network.graph.outputs:
             raise InputError(f"target is {self.target}, but the network has {network.graph.outputs} classes")
-        return Cascade(network, self, self._solvers, deadline)
+        return Cascade(network, self, self._solvers, deadline, self.keeps_proofs)
 
     def _records(self, model: nn.Module, samples: Samples) -> Iterator[Record]:
         started, cascade = monotonic(), self._cascade(model, pixels(samples.x[:2], device_of(model)))
@@ -109,7 +110,8 @@ class Verifier(ExactSettings, Certifier):
         for chunk in samples.chunks(len(samples.x) if one_round else _GROUP):
             group = self._group(cascade.network, chunk)._replace(charged=charged)
             records = self._search(cascade, group, minimise)
-            yield from self._with_margins(cascade, group, list(records)) if two_passes else records
+            records = self._with_margins(cascade, group, list(records)) if two_passes else records
+            yield from _with_limits(group, records) if self.tolerance and self.keeps_proofs else records
 
     def _group(self, network: Network, samples: Samples) -> Group:
         x, y, indices = samples
@@ -183,6 +185,15 @@ class Verifier(ExactSettings, Certifier):
                 self._note(search := self._start(group, finding.key), group, finding, self.sizes[0])
                 record = replace(search.record(), arithmetic=record.arithmetic, seconds=record.seconds)
             yield with_margins(record, finding, all_classes)
+
+
+def _with_limits(group: Group, records: Iterator[Record]) -> Iterator[Record]:
+    """A regression's limits come from a run of the model, so its evidence begins with them."""
+    within, keys = group.specification, {index: key for key, index in enumerate(group.indices)}
+    assert isinstance(within, Within)
+    for record in records:
+        limits = step("limits", low=within.low[keys[record.index]], high=within.high[keys[record.index]])
+        yield record if record.proof is None else replace(record, proof=limits + record.proof)
 
 
 def _predictions(network: Network, x: Tensor, y: Tensor | None) -> Tensor:

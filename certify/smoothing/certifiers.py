@@ -31,6 +31,7 @@ class Tally(NamedTuple):
     prediction: int | None
     radius: float | None
     draws: int
+    votes: list[int]
 
 
 class _Voting(VoteSettings, Certifier):
@@ -79,7 +80,7 @@ class _Voting(VoteSettings, Certifier):
             tallies = self._decide(Poll(forward, pixels(x, device), streams))
             seconds = (time.perf_counter() - began) / len(tallies)
             labels = _own_labels(model, x, tallies) if y is None else y.tolist()
-            for index, label, (prediction, radius, draws) in zip(indices, labels, tallies, strict=True):
+            for index, label, (prediction, radius, draws, votes) in zip(indices, labels, tallies, strict=True):
                 wrong: Verdict = "abstained" if prediction is None else "misclassified"
                 yield Record(
                     index=index,
@@ -89,6 +90,7 @@ class _Voting(VoteSettings, Certifier):
                     radius=radius,
                     decided_by=self.method,
                     draws=draws,
+                    votes=votes,
                     seconds=seconds,
                 )
 
@@ -100,7 +102,7 @@ def _own_labels(model: nn.Module, x: Tensor, tallies: list[Tally]) -> list[int]:
     """The smoothed classifier's answers, and the network's where that abstains."""
     return [
         int(replay(model, pixels(sample[None], device_of(model))).argmax()) if prediction is None else prediction
-        for sample, (prediction, _, _) in zip(x, tallies, strict=True)
+        for sample, (prediction, *_) in zip(x, tallies, strict=True)
     ]
 
 
@@ -163,17 +165,17 @@ class Smoothing(SmoothingSettings, _Voting):
         chosen = poll.count(self.n0)[:, :-1].argmax(axis=1)
         if self.radii:
             return self._test(poll, chosen, np.array(self.radii))
-        radii = self._radius(*_with_rival(poll.count(self.n), chosen), self.n, poll.pixels)
-        draws = self.n0 + self.n
+        hits, rival = _with_rival(poll.count(self.n), chosen)
+        radii, draws = self._radius(hits, rival, self.n, poll.pixels), self.n0 + self.n
         return [
-            Tally(int(c), float(r), draws) if r > 0 else Tally(None, None, draws)
-            for c, r in zip(chosen, radii, strict=True)
+            Tally(int(c), float(r), draws, votes) if r > 0 else Tally(None, None, draws, votes)
+            for c, r, votes in zip(chosen, radii, _votes(hits, rival, self.n), strict=True)
         ]
 
     def _test(self, poll: Poll, chosen: np.ndarray, radii: np.ndarray) -> list[Tally]:
         """The sequential test. Any false pass needs the wealth at the true p to reach 1/α, so all radii share α."""
         needed, enough = self.distribution.threshold(radii, poll.pixels), -math.log(self.alpha)
-        hits, draws = np.zeros((2, len(poll)), dtype=np.int64)
+        hits, draws, proving_hits, proving_draws = np.zeros((4, len(poll)), dtype=np.int64)
         passed, decided = np.zeros((2, len(poll), len(radii)), dtype=bool)
         active, drawn = np.arange(len(poll)), 0
         for look in statistics.looks(self.n):
@@ -181,7 +183,10 @@ class Smoothing(SmoothingSettings, _Voting):
             draws[active] = drawn = look
             k = hits[active, None]
             known = statistics.log_wealth(k, drawn, np.minimum(needed, 1)) >= enough
-            passed[active] |= known & (k > needed * drawn)
+            passes = known & (k > needed * drawn)
+            further = active[(passes & ~passed[active]).any(axis=1)]
+            proving_hits[further], proving_draws[further] = hits[further], drawn
+            passed[active] |= passes
             decided[active] |= known
             going = np.logical_not(decided[active].all(axis=1))
             if not going.any():
@@ -189,8 +194,10 @@ class Smoothing(SmoothingSettings, _Voting):
             active = active[going]
             poll.keep(going)
         return [
-            Tally(int(c), float(radii[row].max()), int(d)) if row.any() else Tally(None, None, int(d))
-            for c, row, d in zip(chosen, passed, self.n0 + draws, strict=True)
+            Tally(int(c), float(radii[row].max()), int(d), votes) if row.any() else Tally(None, None, int(d), votes)
+            for c, row, d, votes in zip(
+                chosen, passed, self.n0 + draws, _votes(proving_hits, 0, proving_draws), strict=True
+            )
         ]
 
 
@@ -215,8 +222,9 @@ class Predict(PredictSettings, _Voting):
     def _decide(self, poll: Poll) -> list[Tally]:
         counts = poll.count(self.n)
         chosen = counts[:, :-1].argmax(axis=1)
-        clear = statistics.leads(*_with_rival(counts, chosen), self.alpha)
-        return [Tally(int(c) if ok else None, None, self.n) for c, ok in zip(chosen, clear, strict=True)]
+        hits, rival = _with_rival(counts, chosen)
+        each = zip(chosen, statistics.leads(hits, rival, self.alpha), _votes(hits, rival, self.n), strict=True)
+        return [Tally(int(c) if clear else None, None, self.n, votes) for c, clear, votes in each]
 
 
 def sorted_radii(radius: float | Sequence[float]) -> list[float]:
@@ -230,6 +238,10 @@ def _with_rival(counts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.
     """The votes for each chosen class, and the most for any other. NaN outputs count as one more rival."""
     mine = np.arange(counts.shape[1]) == chosen[:, None]
     return counts[mine], np.where(mine, 0, counts).max(axis=1)
+
+
+def _votes(hits: np.ndarray, rival: np.ndarray | int, counted: np.ndarray | int) -> list[list[int]]:
+    return np.stack(np.broadcast_arrays(hits, rival, counted), axis=1).tolist()
 
 
 def _enough_draws(suffices: Callable[[int], bool]) -> str:

@@ -6,6 +6,7 @@ in CROWN, and like there each neuron's rounding error is charged by its coeffici
 The columns are 1, the inputs' variables, the ReLUs' outputs, and then the nodes' neurons. Every variable spans [0, 1].
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -41,14 +42,14 @@ class Unstable(NamedTuple):
     errors: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
-    names: np.ndarray  # of each ReLU: its node, and its flat position there
+    names: np.ndarray  # of each ReLU: its node, and its number among all that this node applies
 
 
 class Relus:
     """Applies ReLU to expressions, with a new variable for each one that the bounds leave unstable."""
 
     def __init__(self, first_column: int) -> None:
-        self.next_column, self.node = first_column, 0
+        self.next_column, self.node, self._applied = first_column, 0, Counter[int]()
         self.layers: list[tuple[Expressions, np.ndarray, np.ndarray, np.ndarray]] = []
 
     def __call__(self, p: Expressions, lower: np.ndarray, upper: np.ndarray) -> Expressions:
@@ -56,7 +57,8 @@ class Relus:
         (unstable,) = np.nonzero((lower < 0) & (upper > 0))
         columns = self.next_column + np.arange(len(unstable))
         self.next_column += len(unstable)
-        names = np.stack([np.full_like(unstable, self.node), unstable], 1)
+        names = np.stack([np.full_like(unstable, self.node), self._applied[self.node] + unstable], 1)
+        self._applied[self.node] += len(lower)
         self.layers.append((p[unstable], lower[unstable], upper[unstable], names))
         (active,) = np.nonzero((lower >= 0) & (upper > 0))
         through = matrix(active, active, np.ones(len(active)), (len(lower), len(lower))) @ p

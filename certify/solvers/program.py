@@ -54,6 +54,15 @@ class Program:
     solver: str
     relax: bool = False
     trust_solver: bool = False
+    keep_above: float = inf  # the solution lists the nodes whose bounds are the first to pass this
+
+
+class Leaf(NamedTuple):
+    """What proves a node's bound: a factor for each ReLU's pre-activation, and a weight for each objective row."""
+
+    path: tuple[tuple[int, bool], ...]  # the ReLUs that were split, and if each is on
+    factors: np.ndarray
+    weights: np.ndarray
 
 
 class Layer(NamedTuple):
@@ -83,3 +92,5 @@ class Solution:
     point: np.ndarray | None = None
     failure: str | None = None
     trusted: bool = False
+    leaves: tuple[Leaf, ...] = ()
+    proof: bytes = b""  # the same as a step, in the graph's terms

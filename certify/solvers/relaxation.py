@@ -85,6 +85,14 @@ class Relaxation:
             bound = self.shift + nextafter(self.scale * float(least - error), -inf)
         return nextafter(bound, -inf) if abs(bound) < inf else -inf
 
+    def multipliers(self, duals: np.ndarray, upper: np.ndarray, above: float) -> tuple[np.ndarray, np.ndarray]:
+        """The ReLUs' and the terms' `duals`, unscaled. The first are cut to float32 if the bound stays `above`."""
+        m, unit = self.equalities, -self.scale / (self.program.upper - self.program.lower)
+        with np.errstate(all="ignore"):
+            short = (factors := duals[:m] * unit).astype(np.float32)
+            enough = self.bound(np.concatenate([short / unit, duals[m:]]), upper) > above
+        return short if enough else factors, np.maximum(duals[2 * m : 2 * m + len(self._constants)], 0)
+
     def claimed(self, variables: np.ndarray) -> float:
         """The objective, by the word of whoever gave these `variables`."""
         return self.shift + self.scale * float(variables[-1])

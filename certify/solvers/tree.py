@@ -11,7 +11,7 @@ import numpy as np
 
 from certlight.certify.graph import TINY
 from certlight.certify.solvers.engines import Proposal, Simplex, hunt
-from certlight.certify.solvers.program import Program, Solution
+from certlight.certify.solvers.program import Leaf, Program, Solution
 from certlight.certify.solvers.relaxation import Relaxation
 
 _PRICES = (1e3, 1e7)  # of leaving a node, in units of the objective's largest coefficient
@@ -23,6 +23,7 @@ class Node(NamedTuple):
     bound: float  # proved
     order: int
     side: np.ndarray
+    path: tuple[tuple[int, bool], ...] = ()
 
 
 class Tree:
@@ -34,6 +35,7 @@ class Tree:
         self.open = [Node(-inf, 0, program.side.astype(np.int8))]
         self.floor, self.value, self.failed, self.nodes = inf, inf, False, 0
         self._best: tuple[float, np.ndarray | None] = inf, None
+        self._leaves: list[Leaf] = []
 
     @property
     def cutoff(self) -> float:
@@ -47,7 +49,7 @@ class Tree:
 
     def solution(self, failure: str | None = None) -> Solution:
         bound = min([self.floor, *(node.bound for node in self.open)])
-        return Solution(bound, self.value, self._best[1], failure)
+        return Solution(bound, self.value, self._best[1], failure, leaves=tuple(self._leaves))
 
     def note(self, variables: np.ndarray) -> None:
         """Run the network on a proposal's inputs."""
@@ -86,11 +88,20 @@ class Tree:
         return int(relaxed[(np.sqrt((z * s)[relaxed]) * worth).argmax()]) if len(relaxed) else None
 
     def _split(self, node: Node, relu: int, proposal: Proposal) -> Node:
-        near, far = node.side.copy(), node.side.copy()
-        near[relu] = 1 if proposal.variables[self.lp.z[relu]] > proposal.variables[self.lp.s[relu]] else -1
-        far[relu] = -near[relu]
-        heapq.heappush(self.open, Node(node.bound, -next(self._order), far))
-        return Node(node.bound, -next(self._order), near)
+        on = bool(proposal.variables[self.lp.z[relu]] > proposal.variables[self.lp.s[relu]])
+        heapq.heappush(self.open, self._half(node, relu, not on))
+        return self._half(node, relu, on)
+
+    def _half(self, node: Node, relu: int, on: bool) -> Node:
+        side = node.side.copy()
+        side[relu] = 1 if on else -1
+        return Node(node.bound, -next(self._order), side, (*node.path, (relu, on)))
+
+    def _raised(self, node: Node, bound: float, duals: np.ndarray, upper: np.ndarray) -> float:
+        found = self.lp.bound(duals, upper)
+        if bound <= self.program.keep_above < found:
+            self._leaves.append(Leaf(node.path, *self.lp.multipliers(duals, upper, self.program.keep_above)))
+        return max(bound, found)
 
     def _bound(self, node: Node) -> tuple[float, Proposal | None]:
         """A proved bound, and the solver's solution. "Infeasible" proves nothing, so then a priced LP is asked."""
@@ -98,10 +109,10 @@ class Tree:
         upper = self.lp.upper_at(node.side)
         proposal, bound = self._simplex.solve(upper), node.bound
         if proposal is not None:
-            return max(bound, self.lp.bound(proposal.duals, upper)), proposal
+            return self._raised(node, bound, proposal.duals, upper), proposal
         for price in _PRICES:
             if (proposal := self._simplex.solve_at_a_price(upper, price)) is not None:
-                bound = max(bound, self.lp.bound(proposal.duals, upper))
+                bound = self._raised(node, bound, proposal.duals, upper)
             if bound > self.cutoff:
                 break
         return bound, proposal

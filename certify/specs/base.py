@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +53,10 @@ class Specification(Batch, ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def described(self) -> dict[str, Any]:
+        """For a checker: its settings beside the labels, as JSON or with a row for each sample."""
+        return {"specification": type(self).__name__}
 
     @abstractmethod
     def clauses(self, outputs: int) -> Clauses:

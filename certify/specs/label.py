@@ -27,6 +27,9 @@ class Label(Specification):
     def __len__(self) -> int:
         return len(self.labels)
 
+    def described(self) -> dict[str, Any]:
+        return {"against": self.against}
+
     def clauses(self, outputs: int) -> Clauses:
         check_labels(self.labels, outputs)
         if self.against is not None and not 0 <= self.against < outputs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, product
@@ -78,6 +78,7 @@ class Query:
     inputs: int
     outputs: int
     cases: list[Case]
+    text: str = field(default="", compare=False, repr=False)
 
 
 def decimal(value: float) -> str:
@@ -273,22 +274,30 @@ def parse_query(text: str) -> Query:
             reader.command(command)
     except (RecursionError, OverflowError) as error:
         raise InputError(f"it cannot be read: {first_line(error)}") from None
-    return reader.query()
+    return replace(reader.query(), text=text)
 
 
-def read_query(path: str | Path) -> Query:
-    """Read a VNN-LIB file, plain or gzipped."""
+def query_text(path: str | Path) -> str:
+    """Of a VNN-LIB file, plain or gzipped."""
     try:
         data = read_at_most(Path(path), MAX_BYTES)
-        # Only comments can hold anything but ASCII, so their encoding does not matter.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-        if "\0" in text:
-            raise InputError("it is not text; give the .vnnlib or .vnnlib.gz file, after the network")
-        return parse_query(text.replace("\r", "\n"))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file: {first_line(error)}") from None
+    # Only comments can hold anything but ASCII, so their encoding does not matter.
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: it is not text; give the .vnnlib or .vnnlib.gz file, after the network")
+    return text.replace("\r", "\n")
+
+
+def read_query(path: str | Path) -> Query:
+    text = query_text(path)
+    try:
+        return parse_query(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def robustness_query(x: Tensor, label: int, eps: float, classes: int) -> str:

@@ -31,6 +31,9 @@ class Within(Specification):
     def __len__(self) -> int:
         return len(self.low)
 
+    def described(self) -> dict[str, Any]:
+        return {"low": self.low, "high": self.high}
+
     def clauses(self, outputs: int) -> Clauses:
         if self.low.shape[1] != outputs:
             raise InputError(f"low and high limit {self.low.shape[1]} outputs, but the network has {outputs}")

@@ -2,7 +2,7 @@
 
 A round draws a network, a threat and a way to certify, with the attack off. Each of its cases is an image together with
 a point just inside its allowed set, at which the margin is close to the least, and close to zero. The truth is what the
-torch module gives at that point: no verdict or bound may contradict it.
+torch module gives at that point: no verdict or bound may contradict it. The checker must confirm every proof.
 """
 
 import inspect
@@ -10,6 +10,7 @@ import random
 from collections import Counter
 from contextlib import nullcontext
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -25,6 +26,7 @@ from tests.certify.graph import zoo
 COMPUTED_CONSTANTS = ("weight norm", "spectral norm", "orthogonal", "normalisation", "maximum with a constant")
 # It uses the first release's names, so that it runs on that too, which is a known source of false certificates.
 HAS_ARITHMETIC = "arithmetic" in inspect.signature(Verifier).parameters
+HAS_PROOFS = "proofs" in inspect.signature(Verifier.__call__).parameters
 policy = import_module("certify.exact.policy" if HAS_ARITHMETIC else "certify.exact.cascade")
 
 
@@ -216,7 +218,7 @@ def contradictions(record, model, threat, x, margin, distance):
             yield "false counterexample"
 
 
-def certify(model, x, threat, options, pool):
+def certify(model, x, threat, options, pool, folder):
     options = {name: value for name, value in options.items() if HAS_ARITHMETIC or name != "arithmetic"}
     if "method" not in options:
         return Lipschitz(threat.eps, **options)(model, x.float(), torch.zeros(len(x), dtype=torch.long))
@@ -225,7 +227,16 @@ def certify(model, x, threat, options, pool):
     # With nothing but intervals before it, the search itself has to do the work.
     bare = options["method"] in ("exact", "lp") and random.random() < 0.5
     with patch.object(policy, "STAGES", policy.STAGES[:1]) if bare else nullcontext():
-        return verifier(model, x.float(), torch.zeros(len(x), dtype=torch.long))
+        return verifier(model, x.float(), torch.zeros(len(x), dtype=torch.long), **{"proofs": folder} if folder else {})
+
+
+def unconfirmed(folder, records):
+    """Every certificate needs its proof. A counterexample may be one in float32 alone."""
+    audit = import_module("certlight").check(folder)
+    yield from audit.faults
+    for outcome, record in zip(audit.outcomes, records, strict=True):
+        if outcome.status == "fails" or (outcome.status == "no evidence" and record.verdict == "certified"):
+            yield f"{outcome.reason}: {record}"
 
 
 @torch.no_grad()
@@ -247,11 +258,17 @@ def fuzz(seed, pool, count=24):
     truth = margins(model, images).tolist()
     distances = threat.distance(x, images).tolist() if isinstance(threat, Ball) else [None] * len(x)
     where_from = f"seed {seed}, {kind}, {threat}, {options}"
-    try:
-        records = certify(model.double() if kind in COMPUTED_CONSTANTS else model.float(), x, threat, options, pool)
-    except InputError as error:
-        return Counter(), [f"refused: {where_from}: {error}"]
-    tally, faults = Counter(), []
+    model, provable = (
+        model.double() if kind in COMPUTED_CONSTANTS else model.float(),
+        HAS_PROOFS and "method" in options,
+    )
+    with TemporaryDirectory() if provable and options["method"] != "smt" else nullcontext() as folder:
+        try:
+            records = certify(model, x, threat, options, pool, folder)
+        except InputError as error:
+            return Counter(), [f"refused: {where_from}: {error}"]
+        faults = [f"unconfirmed: {where_from}: {what}" for what in unconfirmed(folder, records)] if folder else []
+    tally = Counter()
     for i, record in enumerate(records):
         tally[record.verdict, record.decided_by or record.reason] += 1
         for fault in contradictions(record, model, threat, x[i : i + 1], truth[i], distances[i]):

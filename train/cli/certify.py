@@ -38,6 +38,7 @@ def parser() -> Parser:
     add("--devices", type=count, metavar="N", help="GPUs, or CPU processes if there is no GPU [1]")
     add("--cluster", metavar="ADDRESS", help="a running Dask cluster, whose workers do the work [none]")
     add("--out", metavar="DIR", help="the result folder [results/MODEL-HASH, from the weights, data and settings]")
+    add("--proofs", action="store_true", help="keep the network, the samples and a proof of each verdict, for `check`")
     return result
 
 
@@ -63,7 +64,7 @@ def main(argv: list[str]) -> None:
     with unwinding_on_sigterm(), _team(args.devices or 1, args.cluster) as team:
         inputs, certifiers = _load(args, given)
         team.prepare(inputs, args.network)
-        _run(team, inputs, certifiers, args.out)
+        _run(team, inputs, certifiers, args.out, args.proofs)
 
 
 def _team(devices: int, cluster: str | None) -> AbstractContextManager[Team]:
@@ -92,7 +93,7 @@ def _load(args: Namespace, given: dict[str, Any]) -> tuple[Inputs, list[Certifie
     return inputs, certifiers
 
 
-def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: str | None) -> None:
+def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: str | None, proofs: bool) -> None:
     from certlight.certify.results.folder import ResultFolder
     from certlight.train.cli.display import print_changes, print_results, say
 
@@ -100,6 +101,8 @@ def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: 
     out = Path(named_folder).expanduser() if named_folder else inputs.default_folder(settings)
     with ResultFolder(out, inputs.model, inputs.data, settings) as folder:
         try:
+            if proofs:
+                inputs.keep_in(folder, certifiers)
             for certifier in certifiers:
                 _certify(team, inputs, certifier, folder)
         except (OSError, RunError) as error:
@@ -112,7 +115,7 @@ def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: 
         print_changes(folder.changes(method))
     if len({kind_of(method).smoothed for method in settings}) > 1:
         say("\nThe network and the smoothed classifier are two classifiers: a certificate holds only for its own.")
-    say(f"\nResults are in {out}")
+    say(f"\nResults are in {out}" + ", and `certlight check` confirms them from there" * proofs)
 
 
 def _certify(team: Team, inputs: Inputs, certifier: Certifier, folder: ResultFolder) -> None:

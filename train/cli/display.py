@@ -65,6 +65,25 @@ def progress(method: str, total: int, done: Iterable[Record]) -> Iterator[Callab
         yield advance
 
 
+@contextmanager
+def counting(caption: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields the function to call with how many are done, and their total."""
+    out, logged = console(stderr=True), time.monotonic()
+    columns = ("{task.description}", BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=out, transient=True, disable=not out.is_terminal)
+
+    def advance(done: int, total: int) -> None:
+        nonlocal logged
+        bar.update(task, completed=done, total=total)
+        if bar.disable and time.monotonic() - logged > LOG_EVERY:
+            logged = time.monotonic()
+            say(f"{caption}: {done}/{total}", stderr=True)
+
+    task = bar.add_task(caption, total=None)
+    with bar:
+        yield advance
+
+
 def print_results(method: str, entry: dict[str, Any], records: Iterable[Record]) -> None:
     totals = entry["totals"]
     samples, verdicts = totals["samples"], totals["verdicts"]

@@ -1,6 +1,5 @@
 """The hashes by which a result folder tells one model from another."""
 
-import hashlib
 import inspect
 import json
 import re
@@ -10,10 +9,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from certlight.datamodules.lazy import Lazy
+from certlight.certify.samples import sha256
 from certlight.train.checkpoints import Checkpoint, is_onnx
 from certlight.train.classes import resolve
 
@@ -72,15 +70,3 @@ def _options(checkpoint: Checkpoint) -> Iterable[str]:
 
 def _printed(value: object) -> str:
     return re.sub(r"0x[0-9a-fA-F]+", "", repr(value))
-
-
-def sha256(*parts: str | bytes | Tensor | Lazy) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor | Lazy):
-            digest.update(f"{(part.first if isinstance(part, Lazy) else part).dtype}{tuple(part.shape)}".encode())
-            for block in part.blocks() if isinstance(part, Lazy) else [part]:
-                digest.update(block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        else:
-            digest.update(part.encode() if isinstance(part, str) else part)
-    return digest.hexdigest()

@@ -1,11 +1,12 @@
 """The model and the samples that `certify` was pointed at."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +17,15 @@ from certlight.certify.certifier import Certifier, Samples
 from certlight.certify.devices import CPU
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import broken_weights, device_of, evaluating, first_run, provable
+from certlight.certify.results.folder import ResultFolder
 from certlight.certify.results.records import NEW_SETTINGS, Record
-from certlight.certify.samples import check_range, has_8_bits, per_input, pixels, unnormalised
+from certlight.certify.samples import check_range, has_8_bits, per_input, pixels, sha256, unnormalised
 from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.wrappers import prepared
 from certlight.datamodules.reading import NO_LABEL, Reading, height_and_width
 from certlight.datamodules.rows import by_column
 from certlight.train.checkpoints import Checkpoint, is_onnx, load_model
-from certlight.train.cli.identity import describe_model, sha256
+from certlight.train.cli.identity import describe_model
 from certlight.train.cli.layouts import layout_for
 from certlight.train.cli.parsing import choose_samples
 from certlight.train.held_out import TestData, load_test_data
@@ -61,7 +63,8 @@ class Inputs:
         self.x, self.y = test.x.then(fit), None if (test.y == NO_LABEL).all() else test.y
         self.example, self._rows = self.x[:2], {index: row for row, index in enumerate(indices)}
         places = torch.arange(first.numel()).view(first.shape)
-        self._back = fit(places).flatten().argsort().view(first.shape[1:]).numpy()
+        self._layout = fit(places)[0]
+        self._back = self._layout.flatten().argsort().view(first.shape[1:]).numpy()
         self.defaults, self.domain = defaults, dict(domain)
         if not torch.equal(fit(places), places):
             for name in domain.keys() - {"range"}:
@@ -77,6 +80,21 @@ class Inputs:
     def in_data_layout(self, record: Record) -> Record:
         found = record.counterexample
         return record if found is None else replace(record, counterexample=found.ravel()[self._back])
+
+    def keep_in(self, folder: ResultFolder, certifiers: list[Certifier]) -> None:
+        """Put into the folder what their proofs speak of."""
+        from certlight.certify.evidence import keep_samples, network_file
+        from certlight.certify.proofs.files import sha256_of
+
+        for part in ("model", "data"):
+            if (path := Path(folder.summary[part]["name"]).expanduser()).is_file():
+                folder.summary[part] = folder.summary[part] | {"file_sha256": sha256_of(path)}
+        y = torch.full((len(self.x),), NO_LABEL) if self.y is None else self.y
+        keep_samples(folder, self.indices, self._images.blocks(), y, self._layout)
+        for each in certifiers:
+            network = network_file(self.network, self.example, each.method, each.settings(), each.classifies)
+            folder.keep_network(each.method, network)
+            each.keeps_proofs = True
 
     def check(self, certifiers: list[Certifier]) -> None:
         """Refuse now what a certifier would refuse when it gets there."""
@@ -117,6 +135,54 @@ def import_loader(path: Path) -> None:
         import_module("certlight.certify.onnx_model")
 
 
+class Source(NamedTuple):
+    """The data, and the options that bear on how it is read."""
+
+    data: str | None
+    data_dir: str | None
+    label: str | None = None
+    resize: list[int] | None = None
+    regression: bool = False
+    domain: dict[str, Any] | None = None  # those of `range`, `mean` and `std` that were given
+
+
+class Chosen(NamedTuple):
+    test: TestData  # of the chosen samples alone
+    indices: list[int]
+    defaults: dict[str, Any]
+    described: dict[str, Any]
+
+
+def load_samples(checkpoint: Checkpoint, source: Source, choose: Callable[[int], list[int]]) -> Chosen:
+    """`choose` gives the positions, from the size of the split."""
+    domain, classes = source.domain or {}, getattr(checkpoint.network, "class_names", None)
+    raw = Settings(range=domain.get("range", PIXELS)).limits != PIXELS
+    reading = Reading(source.label, not source.regression, raw, height_and_width(source.resize), classes=classes)
+    test = load_test_data(checkpoint, data=source.data, data_dir=source.data_dir, reading=reading)
+    name, size = source.data or (checkpoint.data or {})["data"], len(test.x)
+    if not (indices := choose(size)):
+        raise InputError(
+            f"{name} has too few test samples; give other --data"
+            if size
+            else f"{name} has no test samples; give other --data"
+        )
+
+    x, y, defaults = test.x.select(indices).cached(), test.y[indices], _defaults(checkpoint, test)
+    if test.from_loader and _is_normalised(test.x.spread(), shared := Settings(**defaults | domain)):
+        x = x.then(partial(unnormalised, mean=shared.mean, std=shared.std, limits=shared.limits)).cached()
+    if source.regression:
+        y = torch.full((len(x),), NO_LABEL)
+    elif classes and not test.classes and not (y == NO_LABEL).all():
+        y = _positions(y, classes)
+
+    data = {"name": name, "sha256": sha256(json.dumps(indices), x, y.long()), "size": size, "samples": len(indices)}
+    data |= {"classes": test.classes} | ({"columns": test.columns} if test.columns else {})
+    # What `check --data` needs to read it in the same way.
+    if options := {key: value for key, value in source._asdict().items() if value and not key.startswith("data")}:
+        data["reading"] = options
+    return Chosen(test._replace(x=x, y=y), indices, defaults, data)
+
+
 def load_inputs(args: Namespace, given: dict[str, Any]) -> Inputs:
     """`given` are the methods' options, some of which bear on how the data is read."""
     if is_onnx(args.model) and not args.data and not args.network:
@@ -127,28 +193,13 @@ def load_inputs(args: Namespace, given: dict[str, Any]) -> Inputs:
             f"{args.model} holds weights that are not finite, in {broken}; give one from before they diverged"
         )
     domain = {key: value for key, value in given.items() if key in _DOMAIN}
-    raw = Settings(range=domain.get("range", PIXELS)).limits != PIXELS
-    classes, regression = getattr(checkpoint.network, "class_names", None), _is_regression(args, given, checkpoint)
-    reading = Reading(args.label, not regression, raw, height_and_width(args.resize), classes=classes)
-    test = load_test_data(checkpoint, data=args.data, data_dir=args.data_dir, reading=reading)
-    source, size = args.data or (checkpoint.data or {})["data"], len(test.x)
-    if not (indices := choose_samples(size, args.samples, args.indices, args.seed or 0)):
-        raise InputError(f"{source} has no test samples; give other --data")
+    units = Settings(**{key: value for key, value in domain.items() if key != "eps_scale"}).settings()
+    source = Source(args.data, args.data_dir, args.label, args.resize, _is_regression(args, given, checkpoint), units)
+    choose = partial(choose_samples, samples=args.samples, indices=args.indices, seed=args.seed or 0)
+    test, indices, defaults, data = load_samples(checkpoint, source, choose)
     if isinstance(domain.get("eps_scale"), dict):
         domain["eps_scale"] = by_column(domain["eps_scale"], test.columns)
-
-    x, y, defaults = test.x.select(indices).cached(), test.y[indices], _defaults(checkpoint, test)
-    if test.from_loader and _is_normalised(test.x.spread(), shared := Settings(**defaults | domain)):
-        x = x.then(partial(unnormalised, mean=shared.mean, std=shared.std, limits=shared.limits)).cached()
-    if regression:
-        y = torch.full((len(x),), NO_LABEL)
-    elif classes and not test.classes and not (y == NO_LABEL).all():
-        y = _positions(y, classes)
-
-    data = {"name": source, "sha256": sha256(json.dumps(indices), x, y.long()), "size": size, "samples": len(indices)}
-    data |= {"classes": test.classes} | ({"columns": test.columns} if test.columns else {})
-    model = describe_model(args.model, checkpoint)
-    return Inputs(checkpoint, test._replace(x=x, y=y), indices, defaults, domain, model, data)
+    return Inputs(checkpoint, test, indices, defaults, domain, describe_model(args.model, checkpoint), data)
 
 
 def _is_regression(args: Namespace, given: dict[str, Any], checkpoint: Checkpoint) -> bool:

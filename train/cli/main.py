@@ -18,6 +18,7 @@ TRAINER_COMMANDS = {
 OWN_COMMANDS = {
     "certify": "Certify a checkpoint or an ONNX file, exactly or by smoothing.",
     "verify": "Answer one VNN-LIB query about an ONNX file.",
+    "check": "Check a result folder's proofs, with no search and no solver.",
     "report": "Make tables, plots and a web page from runs and result folders.",
     "export": "Write a checkpoint as ONNX, and chosen samples as VNN-LIB.",
 }

@@ -26,6 +26,7 @@ def _parser() -> Parser:
     parser.add_argument("query", metavar="SPEC.vnnlib", help="the query, plain or gzipped")
     parser.add_argument("--timeout", type=number, default=300, help="seconds for the whole command")
     parser.add_argument("--out", metavar="FILE", help="write the answer to this file too")
+    parser.add_argument("--proofs", metavar="DIR", help="keep the network, the query and a proof here, for `check`")
     add_options(parser, _SEARCH)
     return parser
 
@@ -60,9 +61,11 @@ def main(argv: list[str]) -> None:
     with importing():
         from certlight.certify.devices import best_device
         from certlight.certify.onnx_model import load_onnx
+        from certlight.certify.results.answers import AnswerFolder
         from certlight.certify.search.queries import Answer, answer_query
         from certlight.certify.specs.vnnlib import read_query
 
+    proofs = AnswerFolder(Path(args.proofs).expanduser(), *paths) if args.proofs else None
     # The search watches the clock. The alarm is for what does not, such as reading a huge file.
     alarm = threading.Timer(min(max(deadline - monotonic(), 0) + GRACE, threading.TIMEOUT_MAX), _thread.interrupt_main)
     answer = Answer("timeout")
@@ -72,13 +75,15 @@ def main(argv: list[str]) -> None:
             alarm.start()
             model = load_onnx(paths[0]).to(best_device())
             options = {name: args[name] for name in _SEARCH if args[name] is not None}
-            answer = answer_query(model, read_query(paths[1]), deadline=deadline, **options)
+            answer = answer_query(model, read_query(paths[1]), deadline=deadline, proofs=proofs, **options)
         finally:
             alarm.cancel()
             alarm.join()
     except KeyboardInterrupt:
         if monotonic() < deadline:
             raise
+    if proofs:
+        proofs.finish(answer.verdict, answer.x, trusted=answer.verdict == "unsat" and answer.reason is not None)
     if out:
         out.write_text(f"{answer}\n")
     print(answer, flush=True)

@@ -34,8 +34,13 @@ class Tuning:
 
     parameters: Tensor | None = None
     side: Tensor | None = None
-    rows: Tensor | None = None  # the coefficients of the layer's outputs in the latest pass
-    lines: dict[torch.dtype, Relaxation] = field(default_factory=dict)  # the relaxation, lined up with those rows
+    form: Form | None = None  # over the layer's outputs, in the latest pass
+    lines: dict[torch.dtype, Relaxation] = field(default_factory=dict)  # the relaxation, lined up with that form
+
+    @property
+    def rows(self) -> Tensor:
+        assert self.form
+        return self.form.coefficients
 
     def alpha_and_beta(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Each is meant only for its own neurons."""
@@ -43,6 +48,8 @@ class Tuning:
         values = self.parameters.to(dtype)
         if torch.is_grad_enabled():  # a search stays within the limits by itself; a proof does not rely on it
             return values, values
+        if dtype == torch.float64:
+            values = values.bfloat16().double()  # so that a proof is short
         return values.clamp(0, 1), values.clamp(min=0)
 
 
@@ -106,6 +113,10 @@ class Op(ABC):
     def gaps(self, tuning: Tuning) -> Tensor:
         """If it `splits`: how much of the latest pass's bound each neuron's relaxation gave away."""
         raise NotImplementedError
+
+    def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor] | None:
+        """For a proof: the rows, neurons and values of the parameters that mattered in the latest float64 pass."""
+        return None
 
     @abstractmethod
     def size(self, *x: Interval) -> Tensor:

@@ -14,6 +14,11 @@ from certlight.certify.graph.programs import Expressions, Relus, Spelling
 from certlight.certify.graph.values import Form, Interval, Shape, Tube, total
 
 
+def _key(values: Tensor) -> Tensor:
+    """For choosing among inputs: in float32, so that a checker chooses alike. Padding comes last."""
+    return torch.where(values > -torch.inf, values.detach().float().clamp(-1e38, 1e38), -torch.inf)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MaxPool(Monotone):
     kernel: Shape
@@ -49,7 +54,8 @@ class MaxPool(Monotone):
         """Inputs and their bounds for each window: first the greatest lower bound, then the rest by upper bound."""
         windows = self.windows.to(x.lower.device)
         lower, upper = (F.pad(bound.flatten(1), (0, 1), value=-torch.inf)[:, windows] for bound in x)
-        order = upper.detach().scatter(-1, lower.argmax(-1, keepdim=True), torch.inf).argsort(-1, descending=True)
+        rank = _key(upper).scatter(-1, _key(lower).argmax(-1, keepdim=True), torch.inf)
+        order = rank.argsort(dim=-1, descending=True, stable=True)
         return windows.expand_as(order).gather(-1, order), lower.gather(-1, order), upper.gather(-1, order)
 
     def undecided(self, x: Interval) -> Tensor:
@@ -66,10 +72,10 @@ class MaxPool(Monotone):
         # Below: any one input. Above: max ≤ t + ReLU(top − t) for a t that no other input passes, and then its chord.
         inputs, lower, upper = self._candidates(*x)
         highest, top = upper.max(-1, keepdim=True)
-        t = torch.maximum(lower[..., :1], upper.scatter(-1, top, -torch.inf).amax(-1, keepdim=True))
         least = lower.gather(-1, top)
+        t = upper.scatter(-1, top, least).amax(-1, keepdim=True)
         chord = (highest - t) / torch.where(highest > least, highest - least, 1)
-        central = (lower + upper).argmax(-1, keepdim=True)
+        central = _key(lower + upper).argmax(-1, keepdim=True)
         parts = inputs.gather(-1, central), inputs.gather(-1, top), chord, t - chord * least
         return tuple(part.view(-1, *self.shape) for part in parts)
 
@@ -89,7 +95,7 @@ class MaxPool(Monotone):
             F.pad(part.flatten(-3), (0, 1), value=value)[..., windows]
             for part, value in zip(tubes[0], (-torch.inf, 0.0, 0.0), strict=True)
         )
-        first = centre.argmax(-1, keepdim=True)
+        first = _key(centre).argmax(-1, keepdim=True)
         lead = Tube(*(part.gather(-1, first.expand(*part.shape[:-1], 1)) for part in (centre, slopes, error)))
         ahead = Tube(centre - lead.centre, slopes - lead.slopes, error + lead.error).interval().upper
         gap = ahead.scatter(-1, first, 0).amax(-1, keepdim=True) / 2
@@ -104,7 +110,8 @@ class MaxPool(Monotone):
         # max(a, b) = a + ReLU(b − a). A candidate that cannot pass the first one's lower bound gets no variable.
         inputs, lower, upper = (part[0] for part in self._candidates(*bounds))
         best, floor, ceiling = x[0][inputs[:, 0].numpy()], lower[:, 0], upper[:, 0]
-        for k in range(1, int((upper[:, 1:] > floor[:, None]).sum(1).max()) + 1):
+        last = int(((upper > floor[:, None]).any(0) * torch.arange(upper.shape[1])).max())
+        for k in range(1, last + 1):
             rival = x[0][inputs[:, k].clamp(max=x[0].shape[0] - 1).numpy()]
             best = best + relus(rival - best, (lower[:, k] - ceiling).numpy(), (upper[:, k] - floor).numpy())
             ceiling = torch.maximum(ceiling, upper[:, k])

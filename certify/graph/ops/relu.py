@@ -58,7 +58,7 @@ class ReLU(Monotone):
         below, above = x[0].lower.clamp(max=0), x[0].upper.clamp(min=0)
         width = above - below
         chord = above / (width + (1 - width.detach().sign()))
-        return Lines(chord.round().detach(), chord, -below * chord)  # the lower line that leaves the smaller area
+        return Lines(_default_alpha(chord.detach()), chord, -below * chord)
 
     def substitute(self, form: Form, relaxation: Lines, tuning: Tuning | None) -> Substitution:
         rows, constraints = form.coefficients, None
@@ -77,8 +77,16 @@ class ReLU(Monotone):
 
     def gaps(self, tuning: Tuning) -> Tensor:
         """A ReLU that is bounded by its lower line, and not by its chord, comes last."""
-        assert tuning.rows is not None
         return tuning.lines[torch.float32].intercept * ((-tuning.rows).relu() + 0.005 * tuning.rows.abs())
+
+    def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
+        assert tuning.form
+        (alpha, beta), lines = tuning.alpha_and_beta(torch.float64), tuning.lines[torch.float64]
+        matters = (lines.unstable > 0) & (tuning.rows > 0) & (alpha != _default_alpha(lines.chord))
+        if lines.side is not None:
+            matters, alpha = matters | (lines.side * beta != 0), torch.where(lines.side == 0, alpha, beta)
+        rows, places = matters.flatten(1).nonzero().unbind(1)
+        return rows, tuning.form.neurons(rows, places), alpha.flatten(1)[rows, places].float()
 
     def tube(self, tubes: Sequence[Tube], x: Sequence[Interval], y: Interval) -> Tube:
         """It lies between its chord and the parallel through 0."""
@@ -94,9 +102,14 @@ class ReLU(Monotone):
         return Spelling(choices=[(1, [(i, 1.0), (i, self.slope)]) for i in range(prod(self.shape))])
 
 
+def _default_alpha(chord: Tensor) -> Tensor:
+    """The lower line that leaves the smaller area. A tie is common, and must not hang on a bound's last digits."""
+    return (chord - 2.0**-20).round()
+
+
 def _tuned_lines(form: Form, lines: Lines, tuning: Tuning) -> _TunedLines:
     """They are kept in `tuning`, since they are the same at every step of a search."""
-    rows = tuning.rows = form.coefficients
+    tuning.form, rows = form, form.coefficients
     if rows.dtype not in tuning.lines:
         chord, intercept = form.select(lines.chord), form.select(lines.intercept)
         side = None if tuning.side is None else tuning.side.to(rows.dtype)
@@ -106,7 +119,7 @@ def _tuned_lines(form: Form, lines: Lines, tuning: Tuning) -> _TunedLines:
         unstable = intercept.sign()
         tuning.lines[rows.dtype] = _TunedLines(chord * (1 - unstable), unstable, chord, intercept, side)
     if tuning.parameters is None:
-        tuning.parameters = tuning.lines[rows.dtype].chord.round().expand_as(rows).clone().requires_grad_()
+        tuning.parameters = _default_alpha(tuning.lines[rows.dtype].chord).expand_as(rows).clone().requires_grad_()
     return tuning.lines[rows.dtype]
 
 
@@ -150,6 +163,9 @@ class MaxMin(Monotone):
         high, low = form.coefficients.chunk(2, 1)
         (gap,), constant = self._relu.substitute(Form(high - low, self._relu.shape, form.owner), relaxation, tuning)
         return [form.with_coefficients(torch.cat([low + gap.coefficients, high - gap.coefficients], 1))], constant
+
+    def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
+        return self._relu.chosen(tuning)
 
     def encode(self, x: Sequence[Expressions], bounds: Sequence[Interval], relus: Relus) -> Expressions:
         from scipy.sparse import vstack

@@ -29,9 +29,9 @@ def subproblems(monkeypatch):
     counts = Counter()
     for kind in (ReluSplitter, InputSplitter):
 
-        def counting(self, domains, expand=kind.expand):
+        def counting(self, domains, ledger, expand=kind.expand):
             counts[type(self)] += domains.size
-            return expand(self, domains)
+            return expand(self, domains, ledger)
 
         monkeypatch.setattr(kind, "expand", counting)
     return counts

@@ -1,0 +1,105 @@
+"""Notes what a search chose, as the steps of each sample's proof. docs/proofs.md describes them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.ops import Tuning
+
+Path = tuple[tuple[int, int, bool], ...]  # the splits that lead to a leaf: a node, one of its gates, and if that is on
+
+
+def step(name: str, **fields: Any) -> bytes:
+    """A line of JSON, and then the bytes of the fields that are arrays."""
+    arrays = {key: _stored(value) for key, value in fields.items() if isinstance(value, np.ndarray | Tensor)}
+    head = {"step": name} | {key: value for key, value in fields.items() if key not in arrays}
+    head["arrays"] = {key: [array.dtype.str[1:], array.shape] for key, array in arrays.items()}
+    return b"".join([json.dumps(head).encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def _stored(values: np.ndarray | Tensor) -> np.ndarray:
+    array = values.cpu().numpy() if isinstance(values, Tensor) else values
+    return array.astype("u1" if array.itemsize == 1 else f"<f{array.itemsize}" if array.dtype.kind == "f" else "<u4")
+
+
+class Choices(NamedTuple):
+    """The slopes and multipliers that differ from the default. A place is a row, a node, and a gate of that node."""
+
+    places: np.ndarray = np.zeros((3, 0), dtype=np.int64)
+    values: np.ndarray = np.zeros(0, dtype=np.float32)
+
+    @classmethod
+    def of(cls, graph: Graph, tunings: dict[int, Tuning], first_row: int = 0) -> Choices:
+        """Those of the latest pass in float64."""
+        parts = []
+        for node, tuning in tunings.items():
+            if chosen := graph.nodes[node].op.chosen(tuning):
+                rows, gates, values = (part.cpu().numpy() for part in chosen)
+                parts.append(cls(np.stack([first_row + rows, np.full_like(rows, node), gates]), values))
+        return cls.join(parts)
+
+    @classmethod
+    def join(cls, parts: Sequence[Choices]) -> Choices:
+        return cls(*(np.concatenate(each, -1) for each in zip(cls(), *parts, strict=True)))
+
+    def of_rows(self, rows: np.ndarray) -> Choices:
+        """For some rows, ascending, which are then numbered from 0."""
+        if not len(self.values):
+            return self
+        places = self.places[:, own := np.isin(self.places[0], rows)]
+        places[0] = np.searchsorted(rows, places[0])
+        return Choices(places, self.values[own])
+
+
+def leaves(targets: np.ndarray, weights: np.ndarray, paths: Sequence[Path], choices: Choices, duals: bool) -> bytes:
+    """Row i bounds the terms of a target, mixed by `weights`, at the end of its path."""
+    splits = np.array([(row, *split) for row, path in enumerate(paths) for split in path], dtype=int).reshape(-1, 4).T
+    tree = {"splits": splits[:3], "on": splits[3] > 0}
+    return step("leaves", targets=targets, weights=weights, duals=duals, **tree, **choices._asdict())
+
+
+@dataclass
+class Ledger:
+    """For a batch of allowed sets, or of cells. Those of sample i begin at `starts[i]`."""
+
+    steps: list[list[bytes]]
+    starts: list[int]
+
+    @classmethod
+    def of(cls, counts: Sequence[int]) -> Ledger:
+        return cls([[] for _ in counts], [0, *accumulate(counts)])
+
+    def take(self, samples: Tensor | slice) -> Ledger:
+        rows = torch.arange(len(self.steps))[samples.cpu() if isinstance(samples, Tensor) else samples].tolist()
+        return Ledger([self.steps[row].copy() for row in rows], list(range(len(rows) + 1)))
+
+    def by_sample(self, owners: np.ndarray) -> Iterator[tuple[list[bytes], int, slice]]:
+        """For each sample among the ascending `owners`: its steps, its first owner, and its part of them."""
+        ends = pairwise(np.searchsorted(owners, self.starts).tolist())
+        each = zip(self.steps, self.starts[:-1], ends, strict=True)
+        return ((steps, first, slice(start, stop)) for steps, first, (start, stop) in each if stop > start)
+
+    def refreshed(self, through: int) -> None:
+        note = step("refresh", through=through)
+        for steps in self.steps:
+            steps.append(note)
+
+    def tightened(self, node: int, lower: bool, neurons: Tensor, gained: Tensor, choices: Choices) -> None:
+        """Row i bounded the neuron `neurons[i, 1]` of the owner `neurons[i, 0]`. Only rows that `gained` are kept."""
+        (rows,) = gained.cpu().numpy().nonzero()
+        owner, neuron = neurons.cpu().numpy()[rows].T
+        width = 8 * (int(neuron.max(initial=0)) // 8 + 1)
+        for steps, first, own in self.by_sample(owner):
+            chosen = np.zeros((owner[own][-1] + 1 - first, width), dtype=bool)
+            chosen[owner[own] - first, neuron[own]] = True
+            tuned = choices.of_rows(rows[own])._asdict() if len(choices.values) else {}
+            steps.append(step("tighten", node=node, lower=lower, width=width, chosen=np.packbits(chosen), **tuned))

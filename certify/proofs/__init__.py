@@ -1,0 +1,19 @@
+"""The checker of result folders. It searches nothing, and imports only NumPy, onnx and the standard library.
+
+docs/proofs.md describes the format. Read `layers`, `bounds`, `regions` and `proof` for what makes a proof sound.
+"""
+
+FORMAT = 1
+
+
+class FailsError(Exception):
+    """The evidence is damaged, or does not bear out the claim."""
+
+
+class NoEvidenceError(Exception):
+    """The claim may be true, but the folder does not show it, or this checker has no rule for it."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise FailsError(otherwise)

@@ -1,0 +1,199 @@
+"""What each record claims, and which evidence that takes. A function returns whether there was a claim, or raises."""
+
+import gzip
+from collections.abc import Iterator
+from functools import cached_property
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from certlight.certify.proofs import NoEvidenceError, require
+from certlight.certify.proofs.bounds import check_fits
+from certlight.certify.proofs.files import MAX_NETWORK, NO_LABEL, Files
+from certlight.certify.proofs.network import Network, read_network
+from certlight.certify.proofs.proof import Claim, Replay, Step, read_steps
+from certlight.certify.proofs.queries import read_cases
+from certlight.certify.proofs.regions import Ball, Box, Lighting
+from certlight.certify.proofs.replays import Run
+from certlight.certify.proofs.values import Array
+from certlight.certify.proofs.votes import check_votes
+
+Record = dict[str, Any]
+
+SMOOTHED, PROVED = ("smoothing", "predict"), ("exact", "lp", "crown", "ibp")
+# A setting that is not listed may change what is claimed. The network's file has `mean` and `std` built in.
+_SETTINGS = {
+    *("arithmetic", "eps", "norm", "range", "eps_scale", "brightness", "contrast", "tolerance", "region", "against"),
+    *("method", "search", "solver", "trust_solver", "attack", "timeout", "seed", "objective", "target", "mean", "std"),
+    *("sigma", "noise", "n", "n0", "alpha", "radius", "two_sided", "shared_noise", "precision"),
+}
+
+
+class Judge:
+    """Of one method's records."""
+
+    def __init__(self, files: Files, method: str) -> None:
+        self.files, self.method = files, method
+        self.settings = {} if files.is_query else files.index["methods"][method]["settings"]
+
+    @cached_property
+    def network(self) -> Network:
+        self.files.evidence(f"{self.method}.onnx")
+        return read_network(self.files.read(f"proofs/{self.method}.onnx", MAX_NETWORK))
+
+    def _steps(self, index: int) -> Iterator[Step]:
+        with gzip.open(self.files.evidence(f"{self.method}_{index}.gz")) as file:
+            yield from read_steps(file)  # type: ignore[arg-type]
+
+    def __call__(self, record: Record) -> bool:
+        if self.files.is_query:
+            return self._answer(record)
+        if unknown := self.settings.keys() - _SETTINGS:
+            raise NoEvidenceError(f"there is no rule for the setting {min(unknown)[:40]!r}")
+        label, prediction, verdict = record["label"], record["prediction"], record["verdict"]
+        numbers = record["index"], label or 0, prediction or 0
+        require(all(type(number) is int for number in numbers) and min(numbers[1:]) >= 0, "a class is no whole number")
+        if self.files.has_proofs:
+            rows, _, y, _ = self.files.samples
+            require(y[rows[record["index"]]] in (label, NO_LABEL), "its label is not the sample's")
+        right = prediction == label or (prediction is None and "region" in self.settings)
+        if self.method not in SMOOTHED:
+            require(verdict in (("certified", "falsified", "unknown") if right else ("misclassified",)), _MISMATCH)
+            return self._deterministic(record)
+        success = "certified" if self.method == "smoothing" else "correct"
+        require(verdict == ("abstained" if prediction is None else success if right else "misclassified"), _MISMATCH)
+        if prediction is not None:
+            check_votes(self.method, self.settings, record)
+        return prediction is not None
+
+    def _deterministic(self, record: Record) -> bool:
+        verdict, radius, upper = record["verdict"], record["radius"], record["radius_upper"]
+        claims = verdict != "unknown" or radius is not None or upper is not None
+        if not claims and not self.files.has_proofs:
+            return False
+        index, layers, (x, stored) = record["index"], self.network.layers, self._sample(record["index"])
+        run = Run(layers, x)
+        if record["prediction"] is not None:
+            run.check_predicts(record["prediction"])
+        if verdict == "misclassified":
+            run.check_breaks(_leads(record["label"], len(run.outputs)), True, "the network gets the sample right")
+            return True
+        if not claims:
+            return False
+
+        steps = self._steps(index)
+        claim, eps = self._claim(record, run, steps), np.max(self.settings.get("eps") or 0)
+        require(self._has_radius or (radius is None and upper is None), "its allowed set has no radius")
+        if verdict == "falsified" or upper is not None:
+            region = self._region(index, x, eps if upper is None else min(eps, upper))
+            self._check_witness(index, region, claim, _next(steps, "witness")["point"], stored)
+        if verdict == "certified" or radius is not None:
+            if self.method not in PROVED or record.get("trusted") or record.get("arithmetic") == "estimated":
+                raise NoEvidenceError("a solver's word, a Lipschitz bound or a record of format 1 has no proof")
+            require(verdict != "certified" or not self._has_radius or radius >= eps, "its radius is less than eps")
+            require(record["arithmetic"] == self.settings["arithmetic"], "its arithmetic is not that of the settings")
+            region, float32 = self._region(index, x, radius), self.settings["arithmetic"] != "real"
+            claim = claim._replace(lead=self.network.lead * float32)
+            Replay(region.before(layers), region, claim, float32).run(steps)
+        return True
+
+    @property
+    def _has_radius(self) -> bool:
+        return not ("region" in self.settings or self.settings.get("brightness"))
+
+    def _sample(self, index: int) -> tuple[Array, Array]:
+        """Flat, as the network takes it, and as it is stored."""
+        rows, x, _, layout = self.files.samples
+        require(layout.size == prod(self.network.layers[0].shape), "the samples do not fit the network")
+        sample = x[rows[index]] / np.float32(255) if x.dtype == np.uint8 else x[rows[index]]
+        sample = sample if "region" in self.settings else sample.astype(np.float32)
+        return np.array(sample, dtype=np.float64).ravel()[layout.ravel()], sample
+
+    def _own(self, name: str, index: int) -> Array:
+        return np.array(self.files.array(f"{self.method}.{name}")[self.files.samples[0][index]], dtype=np.float64)
+
+    def _region(self, index: int, x: Array, eps: float) -> Box:
+        settings, shape = self.settings, self.files.samples[3].shape
+        if settings.get("region") not in (None, "Box", "Ball", "Lighting"):
+            raise NoEvidenceError(f"there is no rule for the region {settings['region'][:40]!r}")
+        if settings.get("brightness"):
+            return Lighting(x, settings["brightness"], settings["contrast"])
+        if settings.get("region") == "Box":
+            return Box(self._own("lower", index), self._own("upper", index))
+        eps, limits = self._own("eps", index).item() if "region" in settings else eps, settings.get("range", (0, 1))
+        low, high = (-inf, inf) if limits == "none" else limits
+        limits = min(low, float(np.float32(low))), max(high, float(np.float32(high)))  # a sample may lie on an end
+        return Ball(x, eps, float(settings["norm"]), _per_input(settings.get("eps_scale", 1), shape), limits)
+
+    def _claim(self, record: Record, run: Run, steps: Iterator[Step]) -> Claim:
+        if record["label"] is not None:
+            require("tolerance" not in self.settings, "a regression has no label")
+            return _leads(record["label"], len(run.outputs), self.settings.get("against"))
+        if "region" in self.settings:
+            return _within(self._own("low", record["index"]), self._own("high", record["index"]))
+        limits, tolerance = _next(steps, "limits"), self.settings["tolerance"]
+        for centre in (limits["low"] + tolerance, limits["high"] - tolerance):
+            run.check_gives(centre, 2.0**-50 * (np.abs(centre) + tolerance))
+        return _within(limits["low"], limits["high"])
+
+    def _check_witness(self, index: int, region: Box, claim: Claim, point: Array, sample: Array) -> None:
+        require(region.holds(point), "the counterexample lies outside the allowed set")
+        image, shown = self.files.counterexample(self.method, index, sample)
+        x, layout = region.input_at(point), self.files.samples[3].ravel()
+        same = np.array_equal(image, sample.astype(np.float32)) and np.allclose(shown.ravel()[layout], x, 2e-7, 1e-12)
+        require(same, "the counterexample's file differs from the evidence")
+        Run(self.network.layers, x).check_breaks(claim, False, "the counterexample is none")
+
+    def _answer(self, answer: Record) -> bool:
+        """To a query, whose variables are real numbers."""
+        if (verdict := answer["verdict"]) in ("unknown", "timeout"):
+            return False
+        layers, text = self.network.layers, self.files.read("query.vnnlib").decode()
+        cases = read_cases(text, prod(layers[0].shape), prod(layers[-1].shape))
+        if verdict == "sat":
+            run = Run(layers, x := np.array(answer["x"], dtype=np.float64))
+            claims = [claim for box, claim in cases if box.holds(x)]
+            require(claims, "the input lies in none of the query's boxes")
+            nearest = min(claims, key=lambda claim: (claim.rows @ run.outputs + claim.constants).max(1).min())
+            run.check_breaks(nearest, True, "the input does not satisfy the query")
+            return True
+        require(verdict == "unsat", "the answer is none of sat, unsat, unknown and timeout")
+        if answer.get("trusted"):
+            raise NoEvidenceError("it rests on a solver's word")
+        for number, (box, claim) in enumerate(cases):
+            Replay(layers, box, claim, float32=False).run(self._steps(number))
+        return True
+
+
+_MISMATCH = "its verdict does not go with its label and prediction"
+
+
+def _next(steps: Iterator[Step], name: str) -> Step:
+    require((step := next(steps, {})).get("step") == name, f"the evidence lacks its {name}")
+    return step
+
+
+def _leads(label: int, classes: int, against: int | None = None) -> Claim:
+    """The label's lead over each other class."""
+    check_fits(classes**2)
+    eye = np.eye(classes)
+    rivals = np.delete(eye, label, 0) if against is None else eye[[against]]
+    require(len(rivals), "the network has only one class")
+    return Claim((eye[label] - rivals)[:, None], np.zeros((len(rivals), 1)))
+
+
+def _within(low: Array, high: Array) -> Claim:
+    """Each output's distance from its lower limit, and then from its upper one. An infinite one always holds."""
+    check_fits(2 * len(low) ** 2)
+    eye, constants = np.eye(len(low)), np.concatenate([-low, high])[:, None]
+    limited = constants != inf
+    return Claim((np.vstack([eye, -eye]) * limited)[:, None], np.where(limited, constants, 1))
+
+
+def _per_input(values: Any, shape: tuple[int, ...]) -> Array:
+    """From one for each channel, one for each input, or anything else that broadcasts to a sample."""
+    values = np.array(values, dtype=np.float64)
+    if values.shape == shape[:1]:
+        values = values.reshape(-1, *[1] * (len(shape) - 1))
+    return values.reshape(shape) if values.shape in ((prod(shape),), (1, *shape)) else np.broadcast_to(values, shape)

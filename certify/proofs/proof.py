@@ -1,0 +1,193 @@
+"""Replays a proof. No step is believed: each only says which bounds to work out, and any choice of those is sound."""
+
+import json
+from collections.abc import Iterator
+from math import prod
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from certlight.certify.proofs import NoEvidenceError, require
+from certlight.certify.proofs.backward import Choices
+from certlight.certify.proofs.bounds import Bounds, check_fits
+from certlight.certify.proofs.layers import Dense, Layer
+from certlight.certify.proofs.regions import Box
+from certlight.certify.proofs.values import Array, Form, Interval
+
+MAX_STEP = 2**28  # bytes
+Step = dict[str, Any]
+
+
+def read_steps(file: IO[bytes]) -> Iterator[Step]:
+    """Each is a line of JSON, followed by the bytes of the arrays that it lists."""
+    while line := file.readline(4096):
+        step, room = json.loads(line), MAX_STEP
+        for name, (kind, shape) in step.pop("arrays").items():
+            require(kind in ("u1", "u4", "f4", "f8") and min(shape, default=0) >= 0, "an array has the wrong type")
+            size = prod(map(int, shape)) * int(kind[1])
+            require((room := room - size) >= 0, f"a step is larger than {MAX_STEP:,} bytes")
+            array = np.frombuffer(file.read(size), f"<{kind}").reshape(shape)
+            step[name] = array if kind == "u1" else array.astype(np.int64 if kind == "u4" else np.float64)
+            require(np.isfinite(step[name]).all(), "a number is not finite")
+        yield step
+
+
+class Claim(NamedTuple):
+    """Each target has a term, rows @ outputs + constants, that exceeds `lead`."""
+
+    rows: Array  # (targets, terms, outputs)
+    constants: Array  # (targets, terms)
+    lead: float = 0.0
+
+
+class _Cell(NamedTuple):
+    box: Interval
+    hidden: Interval  # its parent's bounds on every node
+    open: Array  # by target
+
+
+class Replay:
+    """A target is closed by one bound, by leaves that cover both signs of each gate, or by cells that cover all."""
+
+    def __init__(self, layers: list[Layer], region: Box, claim: Claim, float32: bool) -> None:
+        self.claim, self.root = claim, Bounds.within(layers, region.box, float32, region.least)
+        self.open = np.ones(len(claim.rows), dtype=bool)
+        self._covered: set[tuple[Any, ...]] = set()  # each a target, and the path to a part where it is closed
+        self._waiting: dict[int, _Cell] = {}
+        self._open_cells = np.zeros(len(claim.rows), dtype=np.int64)  # by target
+        self._batch: tuple[Bounds, Array] | None = None  # the cells that are being bounded, and their open targets
+
+    def run(self, steps: Iterator[Step]) -> None:
+        for step in steps:
+            if (name := step.pop("step")) not in ("tighten", "refresh", "intervals", "leaves", "cells", "split"):
+                raise NoEvidenceError(f"there is no rule for the step {str(name)[:40]!r}")
+            getattr(self, f"_{name}")(**step)
+        require(not self.root.overflows, "a run could overflow")
+        require(not self.open.any(), f"the proof leaves {self.open.sum()} of {len(self.open)} targets open")
+
+    def _current(self, node: int) -> Bounds:
+        require(0 < node <= self.root.last, "a step names no node of the network")
+        if self._batch:
+            return self._batch[0]
+        self._covered.clear()  # the gates of a max pool depend on the bounds
+        return self.root
+
+    def _refresh(self, through: int) -> None:
+        self._current(through).refresh(through)
+
+    def _tighten(self, node: int, lower: bool, width: int, chosen: Array, **choices: Array) -> None:
+        require(width > 0 and choices.keys() <= {"places", "values"}, "a step is malformed")
+        check_fits(8 * chosen.size)
+        cells, neurons = np.divmod(np.flatnonzero(np.unpackbits(chosen)), width)
+        self._current(node).tighten(node, 1 if lower else -1, cells, neurons, Choices(**choices))  # type: ignore[arg-type]
+
+    def _excess(
+        self, bounds: Bounds, targets: Array, weights: Array, cells: Array, choices: Choices, stop: int = 0
+    ) -> tuple[Array, Form]:
+        """By how much each target's terms, mixed by `weights`, exceed the lead at least."""
+        rows, constants = self.claim.rows[targets], self.claim.constants[targets] - self.claim.lead
+        mixed, sizes = (np.einsum("ik,iko->oi", weights, each) for each in (rows, np.abs(rows)))
+        bound, at_input = bounds.minimum(bounds.last, Form.full(mixed), cells, choices, stop)
+        outputs = bounds.of[-1].magnitude[:, cells]
+        rounded = (sizes * outputs).sum(0) + (weights * (np.abs(constants) + self.claim.lead)).sum(1)
+        excess = bound + (weights * constants).sum(1) - (weights.shape[1] + 4) * 2.0**-52 * rounded
+        return np.where(np.isfinite(excess), excess, -np.inf), at_input
+
+    def _each_term(
+        self, bounds: Bounds, cells: Array, targets: Array, axes: Array, stop: int = 0
+    ) -> tuple[Array, Array]:
+        """For these pairs of a cell and a target: each term's excess, and its slopes along the inputs `axes`."""
+        terms = self.claim.rows.shape[1]
+        check_fits(len(cells) * terms * (1 + len(axes)))
+        excess, slopes = np.zeros(len(cells) * terms), np.zeros((len(axes), len(cells) * terms))
+        for rows in bounds.chunks(np.arange(len(excess))):
+            pair, term = np.divmod(rows, terms)
+            alone = 1.0 * (term[:, None] == np.arange(terms))
+            excess[rows], form = self._excess(bounds, targets[pair], alone, cells[pair], Choices(), stop)
+            if len(axes):
+                slopes[:, rows] = form.dense(len(bounds.of[0].lower))[axes]
+        return excess.reshape(len(cells), terms), slopes.reshape(len(axes), len(cells), terms)
+
+    def _intervals(self) -> None:
+        """From the outputs' intervals, or from those before the last layer if that is dense."""
+        targets, root = np.flatnonzero(self.open), self.root
+        stop = root.last - isinstance(root.layers[-1], Dense)
+        excess, _ = self._each_term(root, np.zeros_like(targets), targets, targets[:0], stop)
+        self.open[targets[(excess > 0).any(1)]] = False
+
+    def _leaves(self, targets: Array, weights: Array, splits: Array, on: Array, duals: bool, **rest: Array) -> None:
+        require(weights.shape == self.claim.constants[targets].shape and (weights >= 0).all(), "a weight is negative")
+        choices = Choices(rest["places"], rest["values"], splits, on > 0, duals)
+        paths: list[list[Any]] = [[target] for target in targets.tolist()]
+        for (leaf, node, gate), is_on in zip(splits.T.tolist(), choices.on.tolist(), strict=True):
+            paths[leaf].append((node, gate, is_on))
+        for rows in self.root.chunks(np.flatnonzero(self.open[targets])):
+            own = choices.of_rows(rows, len(targets))
+            excess, _ = self._excess(self.root, targets[rows], weights[rows], np.zeros_like(rows), own)
+            for leaf in rows[excess > 0]:
+                self._cover(*paths[leaf])
+
+    def _cover(self, target: int, *path: tuple[int, int, bool]) -> None:
+        """Two paths that differ only in the sign of their last gate cover the path before that gate."""
+        while path and (sibling := (target, *path[:-1], (*path[-1][:2], not path[-1][2]))) in self._covered:
+            self._covered.remove(sibling)
+            path = path[:-1]
+        check_fits(len(self._covered) * (16 + 4 * len(path)))
+        self._covered.add((target, *path))
+        self.open[target] &= bool(path)
+
+    def _cells(self, names: Array, forward: Array | None = None) -> None:
+        """The steps up to the next `split` are about these cells. The name 0 starts anew, from the whole box."""
+        root = self.root
+        if names.tolist() == [0]:
+            self._waiting, self._open_cells = {0: _Cell(root.of[0], root.every, self.open.copy())}, 1 * self.open
+        check_fits(len(names) * len(root.every.lower))
+        cells = [self._waiting.pop(name) for name in names.tolist()]
+        every = Interval(*(np.hstack([cell.hidden[side] for cell in cells]) for side in (0, 1)))
+        bounds = Bounds(root.layers, every, root.float32)
+        for side in (0, 1):
+            bounds.of[0][side][:] = np.hstack([cell.box[side] for cell in cells])
+        if forward is not None:
+            bounds.carry_forward(forward)
+        self._batch = bounds, np.stack([cell.open for cell in cells])
+
+    def _split(self, axes: Array, parents: Array, hulls: Array, along: Array, middles: Array, names: Array) -> None:
+        """Bound the cells' open targets. Each of the `parents` then hands those that stay open to its two halves."""
+        assert self._batch
+        (bounds, was_open), self._batch = self._batch, None
+        cells, targets = np.nonzero(was_open)
+        excess, slopes = self._each_term(bounds, cells, targets, axes)
+        left = _not_exceeding(Interval(*(end[axes][:, cells] for end in bounds.of[0])), excess, slopes)
+        closed = (excess > 0).any(1) | (left.lower > left.upper).any(0)
+        np.subtract.at(self._open_cells, targets[closed], 1)
+        self.open &= self._open_cells > 0
+        still_open = was_open.copy()
+        still_open[cells[closed], targets[closed]] = False
+
+        lower, upper = (end[:, parents] for end in bounds.of[0])
+        needed_lower, needed_upper = (np.full((len(axes), len(was_open)), end) for end in (np.inf, -np.inf))
+        np.minimum.at(needed_lower.T, cells[~closed], left.lower.T[~closed])
+        np.maximum.at(needed_upper.T, cells[~closed], left.upper.T[~closed])
+        lower[axes] = np.maximum(lower[axes], np.minimum(hulls[0], needed_lower[:, parents]))
+        upper[axes] = np.minimum(upper[axes], np.maximum(hulls[1], needed_upper[:, parents]))
+
+        require(len(np.unique(parents)) == len(parents) and names.all(), "a cell is split twice, or its name is taken")
+        check_fits((len(self._waiting) + 2 * len(parents)) * (len(bounds.every.lower) + 64) // 4)
+        self._open_cells += still_open[parents].sum(0)
+        for i, (parent, axis, middle) in enumerate(zip(parents, along, middles, strict=True)):
+            low, high = lower[:, [i]], upper[:, [i]]
+            below, above = high.copy(), low.copy()
+            below[axis], above[axis] = np.minimum(high[axis], middle), np.maximum(low[axis], middle)
+            hidden = Interval(*(end[:, [parent]] for end in bounds.every))
+            for name, box in zip(names[i].tolist(), (Interval(low, below), Interval(above, high)), strict=True):
+                self._waiting[name] = _Cell(box, hidden, still_open[parent])
+
+
+def _not_exceeding(box: Interval, excess: Array, slopes: Array) -> Interval:
+    """The part of each box in which every term's linear bound, whose least value is its `excess`, is at most 0."""
+    reach = np.nan_to_num(-excess / np.abs(slopes) * (1 + 2.0**-50), nan=np.inf, posinf=np.inf)
+    upper = np.where(slopes > 0, box.lower[..., None] + reach, np.inf).min(2)
+    lower = np.where(slopes < 0, box.upper[..., None] - reach, -np.inf).max(2)
+    return Interval(
+        np.maximum(box.lower, np.nextafter(lower, -np.inf)), np.minimum(box.upper, np.nextafter(upper, np.inf))
+    )

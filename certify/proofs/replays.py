@@ -1,0 +1,46 @@
+"""What the network does at single points, worked out in float64."""
+
+import numpy as np
+
+from certlight.certify.proofs import NoEvidenceError, require
+from certlight.certify.proofs.backward import Choices
+from certlight.certify.proofs.bounds import Bounds
+from certlight.certify.proofs.layers import Layer
+from certlight.certify.proofs.proof import Claim
+from certlight.certify.proofs.values import Array, Form
+
+
+class Run:
+    def __init__(self, layers: list[Layer], point: Array) -> None:
+        self._bounds = Bounds.at(layers, point)
+        self.outputs = self._bounds.of[-1].lower[:, 0]
+
+    def least(self, rows: Array) -> Array:
+        """How low float32's rounding can take each of `rows` times the outputs, to first order."""
+        bounds = self._bounds
+        for node in range(1, bounds.last + 1):
+            bounds.renew(node)
+        parts = bounds.chunks(np.arange(len(rows)))
+        found = (bounds.minimum(bounds.last, Form.full(rows[part].T), 0 * part, Choices())[0] for part in parts)
+        return np.concatenate(list(found))
+
+    def check_breaks(self, claim: Claim, ties: bool, otherwise: str) -> None:
+        """Some target's terms are all negative, or with `ties` not positive."""
+        margin = (claim.rows @ self.outputs + claim.constants).max(1).min()
+        if not (margin < 0 or (ties and margin == 0)):
+            least = self.least(claim.rows.reshape(-1, len(self.outputs))).reshape(claim.constants.shape)
+            require((least + claim.constants).max(1).min() <= 0, otherwise)
+            raise NoEvidenceError("only float32's rounding could bear it out")
+
+    def check_predicts(self, prediction: int) -> None:
+        if not self.outputs[prediction] >= self.outputs.max():
+            row = 1.0 * (np.arange(len(self.outputs)) == self.outputs.argmax())
+            row[prediction] -= 1
+            require(self.least(row[None]) <= 0, f"the network predicts {self.outputs.argmax()}, not {prediction}")
+
+    def check_gives(self, outputs: Array, slack: Array) -> None:
+        eye = np.eye(len(outputs))
+        lower, negated_upper = np.split(self.least(np.vstack([eye, -eye])), 2)
+        require(
+            ((lower <= outputs + slack) & (outputs - slack <= -negated_upper)).all(), "the limits are not the sample's"
+        )

@@ -1,0 +1,44 @@
+"""The folder that holds one query, its network, its answer and that answer's proof."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from certlight.certify.errors import InputError
+from certlight.certify.proofs.files import sha256_of
+from certlight.certify.results.folder import ANSWER, PROOFS_FORMAT, SUMMARY, remove_proofs, write_hashed, write_proof
+from certlight.certify.results.records import FORMAT
+
+_METHOD, _QUERY = "exact", "query.vnnlib"
+
+
+class AnswerFolder:
+    """An earlier answer in it is void from the start, so that it cannot pass for this query's."""
+
+    def __init__(self, path: Path, network: Path, query: Path) -> None:
+        ours = (path / ANSWER).exists() and (path / "proofs").is_dir() and not (path / SUMMARY).exists()
+        if path.exists() and not ours and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} holds something other than an answer; give --proofs a new folder")
+        self.path, self._files = path, dict[str, str]()
+        self._sources = {"model": _described(network), "query": _described(query)}
+        (path / "proofs").mkdir(parents=True, exist_ok=True)
+        self.finish("unknown")
+        remove_proofs(path, _METHOD)
+
+    def begin(self, network: bytes, query: str) -> None:
+        for name, content in ((f"proofs/{_METHOD}.onnx", network), (_QUERY, query.encode())):
+            self._files[name] = write_hashed(self.path / name, [content])
+
+    def add(self, case: int, proof: bytes | None) -> None:
+        write_proof(self.path, _METHOD, case, proof)
+
+    def finish(self, verdict: str, x: Sequence[float] = (), trusted: bool = False) -> None:
+        answer = {"format": FORMAT, "verdict": verdict, "x": list(x), "trusted": trusted, **self._sources}
+        answer["proofs"] = {"format": PROOFS_FORMAT, "files": self._files}
+        write_hashed(self.path / ANSWER, [json.dumps(answer, indent=2).encode(), b"\n"])
+
+
+def _described(path: Path) -> dict[str, Any]:
+    """A pipe can be read only once, so it gets no hash."""
+    return {"name": str(path)} | ({"file_sha256": sha256_of(path)} if path.is_file() else {})

@@ -1,0 +1,146 @@
+"""For `check`: whether a folder speaks of given files, and whether its votes come again. This is not the checker."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jsonargparse import Namespace
+from torch import Tensor, nn
+
+from certlight.certify.devices import best_device
+from certlight.certify.errors import InputError
+from certlight.certify.evidence import network_file
+from certlight.certify.methods import kind_of
+from certlight.certify.onnx_model import load_onnx
+from certlight.certify.proofs import FailsError, NoEvidenceError
+from certlight.certify.proofs.claims import Judge
+from certlight.certify.proofs.files import NO_LABEL, Files, sha256_of
+from certlight.certify.proofs.folder import Audit, guarded
+from certlight.certify.results.records import Record
+from certlight.certify.search.queries import for_query
+from certlight.certify.specs.vnnlib import query_text
+from certlight.train.checkpoints import Checkpoint, load_model
+from certlight.train.cli.display import progress
+from certlight.train.cli.identity import describe_model
+from certlight.train.cli.inputs import Source, load_samples
+from certlight.train.cli.layouts import layout_for
+
+_ROUNDED_VOTES = 1e-4  # another runtime rounds differently, which turns a vote now and then
+
+
+class Ties:
+    def __init__(self, args: Namespace) -> None:
+        self._args, self._model = args, args.model and Path(args.model).expanduser()
+        if self._model and not self._model.is_file():
+            raise InputError(f"{args.model} is not a file; give the path of a .ckpt or an .onnx file")
+        self._run = load_model(self._model, trust=args.trust, network=args.network) if self._model else None
+
+    def add_to(self, audit: Audit, files: Files) -> list[str]:
+        """Notes in `audit` what does not agree, and returns a sentence for each thing that does."""
+        args, confirmed = self._args, []
+        checks = (
+            (args.model, self._model_faults, f"The folder speaks of the model {args.model}."),
+            (args.data, self._data_faults, f"The folder speaks of {args.data}."),
+            (args.redraw, self._redrawn_faults, "The votes come again from the seed."),
+        )
+        for wanted, faults_of, sentence in checks:
+            try:
+                with guarded(InputError, OSError):
+                    faults = list(faults_of(files)) if wanted else []
+            except (FailsError, NoEvidenceError) as error:
+                faults = [str(error)]
+            audit.faults += faults
+            confirmed += [sentence] if wanted and not faults else []
+        return confirmed
+
+    def _model_faults(self, files: Files) -> Iterator[str]:
+        assert self._run
+        listed, name = files.index["model"], self._args.model
+        if listed.get("file_sha256", digest := sha256_of(self._model)) != digest:
+            yield f"{name} is not the file that the folder lists"
+        elif not files.has_proofs:
+            if describe_model(str(self._model), self._run)["sha256"] != listed["sha256"]:
+                yield f"{name} does not have the weights that the folder lists"
+        else:
+            for method in ["exact"] if files.is_query else files.index["methods"]:
+                if (path := files.folder / "proofs" / f"{method}.onnx").exists():
+                    same = self._lowered(files, method) == path.read_bytes()
+                    yield from () if same else [f"the network of {method} is not what {name} lowers to here"]
+
+    def _lowered(self, files: Files, method: str) -> bytes | None:
+        assert self._run
+        network: Any = self._run.network
+        if files.is_query:
+            network, example = for_query(network, prod(Judge(files, method).network.layers[0].shape))
+            return network_file(network, example, method, {}, classifies=False)
+        settings, (_, x, y, layout) = files.index["methods"][method]["settings"], files.samples
+        fit = layout_for(network, torch.tensor(x[:1]))
+        if not np.array_equal(fit(torch.arange(layout.size).view(x[:1].shape))[0], layout):
+            return None
+        classifies = "tolerance" not in settings and not ("region" in settings and y[0] == NO_LABEL)
+        return network_file(network, _as_inputs(files, [0, min(1, len(x) - 1)]), method, settings, classifies)
+
+    def _data_faults(self, files: Files) -> Iterator[str]:
+        name, path = self._args.data, Path(self._args.data).expanduser()
+        if files.is_query:
+            same = query_text(path).encode() == files.read("query.vnnlib")
+            yield from () if same else [f"the query is not {name}"]
+            return
+        listed = files.index["data"]
+        if path.is_file() and listed.get("file_sha256", digest := sha256_of(path)) != digest:
+            yield f"{name} is not the file that the folder lists"
+            return
+        indices = sorted({record["index"] for method in files.index["methods"] for record in files.records(method)})
+        indices = list(files.samples[0]) if files.has_proofs else indices
+        source = Source(name, self._args.data_dir, **listed.get("reading", {}))
+        chosen = load_samples(
+            self._run or Checkpoint(nn.Identity()), source, lambda size: indices * (max(indices) < size)
+        )
+        if chosen.described["sha256"] != listed["sha256"]:
+            hint = "" if self._run else "; if the model bears on how they are read, give --model too"
+            yield f"the samples or their labels are not those of {name}{hint}"
+
+    def _redrawn_faults(self, files: Files) -> Iterator[str]:
+        if not (methods := [name for name in files.index.get("methods", ()) if kind_of(name).smoothed]):
+            raise InputError("--redraw is for smoothing and predict, and the folder holds neither")
+        for method in methods:
+            records = {record["index"]: record for record in files.records(method)}
+            with progress(f"{method} again", len(records), ()) as advance:
+                differing = []
+                for again in self._drawn(files, method, list(records)):
+                    differing += [] if _agree(records[again.index], again) else [again.index]
+                    advance(again)
+            if differing:
+                yield (
+                    f"{method}: other votes came for {len(differing)} samples, such as {differing[0]}; the noise is "
+                    "the same only on the same kind of device, and 16 bits need --model"
+                )
+
+    def _drawn(self, files: Files, method: str, indices: list[int]) -> Iterator[Record]:
+        kind, (rows, x, _, _) = kind_of(method), files.samples
+        names = {each.name for each in fields(kind)}
+        settings = {name: value for name, value in files.index["methods"][method]["settings"].items() if name in names}
+        network = self._run.network if self._run else load_onnx(files.evidence(f"{method}.onnx"))
+        size, certifier = max(1, 2**23 // x[0].size), kind.build(method, settings)
+        for part in (indices[start : start + size] for start in range(0, len(indices), size)):
+            yield from certifier.stream(
+                network.to(best_device()), _as_inputs(files, [rows[i] for i in part]), None, part
+            )
+
+
+def _as_inputs(files: Files, rows: list[int]) -> Tensor:
+    _, x, _, layout = files.samples
+    return torch.tensor(x[rows].reshape(len(rows), -1)[:, layout]).contiguous()
+
+
+def _agree(record: dict[str, Any], again: Record) -> bool:
+    """An abstention claims nothing."""
+    if record["prediction"] is None:
+        return True
+    assert again.votes
+    near = np.abs(np.subtract(record["votes"], again.votes)).max() <= 1 + _ROUNDED_VOTES * again.votes[2]
+    return bool(near) and record["prediction"] == again.prediction
