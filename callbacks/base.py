@@ -107,12 +107,12 @@ class Certification(Callback):
 
     def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
         # Now the module has the weights that are validated, even if a callback swaps in averaged ones for that time.
-        if self._found is None and self._is_due(trainer):
+        if self._found is None and self.is_due(trainer):
             self._found = self._certify_shard(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Of the hooks at the end of validation, only this one logs in time for the monitors.
-        if not self._is_due(trainer):
+        if not self.is_due(trainer):
             return
         (shards, seconds), self._found = self._found or self._certify_shard(trainer, pl_module), None
         values = {self.prefix + "seconds": seconds}
@@ -130,7 +130,7 @@ class Certification(Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._close()
 
-    def _is_due(self, trainer: pl.Trainer) -> bool:
+    def is_due(self, trainer: pl.Trainer) -> bool:
         skipped = trainer.state.fn == "fit" and (trainer.current_epoch + 1) % self.every_n_epochs
         return not trainer.sanity_checking and not skipped
 

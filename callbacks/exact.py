@@ -1,5 +1,6 @@
 """Exact certificates at every validation epoch."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from certlight.callbacks.subset import Subset
 from certlight.certify.certifier import Certifier
 from certlight.certify.errors import InputError
 from certlight.certify.methods.exact import ExactSettings, Objective, Search, Solver
-from certlight.certify.results.records import Record
+from certlight.certify.results.records import SOLVER_DIED, Record
 from certlight.certify.search.deferring import Answers, DeferringVerifier
 from certlight.certify.search.verifier import Verifier
 
@@ -64,7 +65,7 @@ class ExactCertification(ExactSettings, Certification):
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_validation_epoch_end(trainer, pl_module)
-        if self._backlog and self._is_due(trainer):
+        if self._backlog and self.is_due(trainer):
             with self._isolated():
                 self._backlog.add(self._answers)
             self._answers = None
@@ -93,6 +94,8 @@ class ExactCertification(ExactSettings, Certification):
             self._keep(trainer, validation.epoch, self.certifiers[0], validation.records)
         if not validation.final:
             return
+        if lost := sum(record.reason == SOLVER_DIED for record in validation.records):
+            warnings.warn(f"{lost} samples of epoch {validation.epoch} stay unknown, since {SOLVER_DIED}", stacklevel=1)
         self._last_metrics = metrics = self.metrics(self.certifiers[0], validation.records)
         for logger in trainer.loggers:
             logger.log_metrics(metrics | {"epoch": validation.epoch}, validation.step - 1)  # Lightning's step for it

@@ -13,11 +13,9 @@ MAX_OUTPUTS = 2**12  # of a network that gets deterministic certificates: each i
 MAX_CLASSES = 100_000  # to train on
 
 
-def check_sample(what: str, shape: Sequence[int]) -> None:
+def check_sample(what: str, shape: Sequence[int], remedy: str = "shrink it (--resize)") -> None:
     if prod(shape) > MAX_INPUTS:
-        raise LimitError(
-            f"{what} has the shape {tuple(shape)}, past the limit of {MAX_INPUTS:,} numbers; shrink it (--resize)"
-        )
+        raise LimitError(f"{what} has the shape {tuple(shape)}, past the limit of {MAX_INPUTS:,} numbers; {remedy}")
 
 
 def check_outputs(outputs: int) -> None:

@@ -38,7 +38,7 @@ class Member:
             header = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
             (self.shape, by_columns, self.dtype), self._start = header, file.tell()
         self.ndim, self._row_bytes = len(self.shape), prod(self.shape[1:]) * self.dtype.itemsize
-        check_sample(f"{path}: a sample of {info.filename.removesuffix('.npy')}", self.shape[1:])
+        check_sample(f"{path}: a sample of {info.filename.removesuffix('.npy')}", self.shape[1:], "save it smaller")
         if self.ndim and not self.dtype.hasobject and self._start + len(self) * self._row_bytes > info.file_size:
             raise InputError(f"{path} cannot be read, since {info.filename} is cut off in it; save it again")
         self._at_once = by_columns or self.dtype.hasobject or info.file_size <= lazy.BLOCK

@@ -1,6 +1,7 @@
 """The checkpoints that a run keeps, and how they reach the disk."""
 
 import math
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from certlight.callbacks.base import Certification
 from certlight.callbacks.exact import ExactCertification
 from certlight.certify.errors import InputError
 from certlight.certify.results.folder import replacing
+from certlight.certify.samples import sha256
 from certlight.train.checkpoints import read
 
 UNLOGGED = "certlight_unlogged"  # a checkpoint's key for the metrics that Lightning logs only after saving it
@@ -48,9 +50,19 @@ class _Kept(ModelCheckpoint):
 
 
 class LastCheckpoint(_Kept):
-    """Apart from the best one, since `save_last` moves only when that does."""
+    """Apart from the best one, since `save_last` moves only when that does.
 
-    _ending_epoch = False
+    Attributes:
+        uncertified: Its weights are later than the last that were certified, as when an average moves after validation.
+    """
+
+    uncertified = _ending_epoch = False
+    _certified: str | None = None  # those weights' hash
+
+    def on_validation_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, index: int, *_: Any) -> None:
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        if not index and any(isinstance(each, Certification) and each.is_due(trainer) for each in callbacks):
+            self._certified = _hashed(pl_module.state_dict())
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._ending_epoch = True
@@ -61,6 +73,11 @@ class LastCheckpoint(_Kept):
         if self._ending_epoch:
             metrics = trainer.callback_metrics.items()
             checkpoint[UNLOGGED] = {name: float(value) for name, value in metrics if name.startswith("train/")}
+            self.uncertified = self._certified is not None and self._certified != _hashed(checkpoint["state_dict"])
+
+
+def _hashed(state: dict[str, Any]) -> str:
+    return sha256(*(state[name] for name in sorted(state) if isinstance(state[name], Tensor)))
 
 
 class BestCheckpoint(_Kept):
@@ -109,18 +126,22 @@ class BestCheckpoint(_Kept):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._drop_candidates(trainer)  # a kill leaves them
+        self._show_candidates(trainer)  # a kill leaves them
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
-        self._drop_candidates(trainer)
+        self._show_candidates(trainer)
 
     def _candidate(self, step: int) -> str:
         return f"{self.dirpath}/.step_{step}.candidate"
 
-    def _drop_candidates(self, trainer: pl.Trainer) -> None:
+    def _show_candidates(self, trainer: pl.Trainer) -> None:
+        """Their scores will not come any more, and any of them may be the best."""
         for path in Path(self.dirpath).glob(".step_*.candidate") if self.dirpath and trainer.is_global_zero else ():
-            path.unlink()
+            kept = path.replace(path.with_name(f"unsettled_{path.stem[1:]}.ckpt"))
+            warnings.warn(
+                f"{kept} was not certified to the end, and may beat best.ckpt; `validate` tells", stacklevel=1
+            )
 
 
 def checkpoints(callbacks: list[pl.Callback], validation_period: int, shared_folder: bool) -> list[pl.Callback]:

@@ -210,7 +210,8 @@ class CLI(LightningCLI):
             shown = {name: value for name, value in shown.items() if not name.startswith("train/")}
             for callback in trainer.checkpoint_callbacks if self.command == "fit" else ():
                 if path := getattr(callback, "best_model_path", None):
-                    shown[f"{Path(path).stem} checkpoint"] = path
+                    later = " (later weights than those that were certified)" * getattr(callback, "uncertified", False)
+                    shown[f"{Path(path).stem} checkpoint"] = path + later
             print("\n".join(f"{name:<34} {value}" for name, value in shown.items()))
         return None
 
@@ -260,5 +261,5 @@ def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)
-        warnings.showwarning = lambda message, *_, **__: print(f"\nwarning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(f"\nwarning: {str(message).strip()}", file=sys.stderr)
         yield

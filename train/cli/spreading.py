@@ -64,8 +64,6 @@ class Workers(Team):
             self._client.register_plugin(Model(inputs, named_network), self._name)
         except ImportError as error:
             raise InputError(f"the cluster lacks code ({first_line(error)}); install this certlight there") from None
-        if not self._size and not self._client.nthreads():
-            print("waiting for the cluster to get a worker", file=sys.stderr)
 
     def records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
         try:
@@ -77,9 +75,12 @@ class Workers(Team):
 
     def _records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
         missing, unsent, some_ended = set(todo), list(todo), threading.Event()
-        running: dict[Future, list[int]] = {}
+        running, has_workers = dict[Future, list[int]](), 1
         while missing:
-            workers = max(1, self._running_workers())
+            had_workers, has_workers = has_workers, self._running_workers()
+            if had_workers and not has_workers and not self._size:
+                print("waiting for the cluster to get a worker", file=sys.stderr)
+            workers = max(1, has_workers)
             while unsent and len(running) < workers:
                 size = min(chunk_size(len(unsent), len(todo), self._size or workers), inputs.x.block_size)
                 chunk, unsent = unsent[:size], unsent[size:]

@@ -86,13 +86,33 @@ def test_averaged_weights_are_certified_as_they_are_saved(cli, recipe, data, pla
         place, {"class_path": "pytorch_lightning.callbacks.EMAWeightAveraging", "init_args": {"decay": 0.9}}
     )
     plain = ["--model.regularizers", "[]", "--trainer.max_epochs", 2]
-    cli("fit", "--config", recipe, *plain, "--trainer.callbacks", json.dumps(callbacks))
+    assert (
+        "later weights" not in cli("fit", "--config", recipe, *plain, "--trainer.callbacks", json.dumps(callbacks)).out
+    )
     certified, true = margins_as_certified_and_as_saved(RUN, data)
     assert any(certified) and certified == pytest.approx(true)
 
 
+def test_an_average_that_moves_after_validation_is_not_passed_off_as_certified(cli, recipe):
+    each_epoch = {"decay": 0.5, "update_every_n_steps": 0, "update_starting_at_epoch": 0}
+    callbacks = [
+        {"class_path": "certlight.ExactCertification", "init_args": {"eps": 2 / 255, "method": "crown"}},
+        {"class_path": "pytorch_lightning.callbacks.EMAWeightAveraging", "init_args": each_epoch},
+    ]
+    output = cli("fit", "--config", recipe, "--model.regularizers", "[]", "--trainer.callbacks", json.dumps(callbacks))
+    assert [line.split()[0] for line in output.out.splitlines() if "later weights" in line] == ["last"]
+
+
+def test_a_candidate_that_a_kill_left_unsettled_is_kept(cli, trained):
+    shutil.copytree(trained, RUN)
+    shutil.copy(RUN / "checkpoints/best.ckpt", RUN / "checkpoints/.step_5.candidate")
+    output = cli("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt", "--trainer.max_epochs", 5)
+    assert "unsettled_step_5.ckpt" in output.err and saved("unsettled_step_5")["state_dict"]
+    assert "later weights" not in output.out
+
+
 def test_max_steps_within_an_epoch_leaves_the_certified_weights_as_the_best(cli, recipe, data):
-    cli("fit", "--config", recipe, "--trainer.max_steps", 12)
+    assert "later weights" in cli("fit", "--config", recipe, "--trainer.max_steps", 12).out
     assert (saved("best")["global_step"], saved("last")["global_step"]) == (10, 12)
     certified, true = margins_as_certified_and_as_saved(RUN, data)
     assert certified == pytest.approx(true)
