@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
@@ -47,23 +46,31 @@ def beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
 
 def _beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
     values = _values(graph, x)
-    difference, computed = values[-1].lower - outputs, range(1, len(graph.nodes))
-    last_layer = _with_errors(graph, values, computed[-1:])
-    assert last_layer.rounding
-    if (difference.abs() <= last_layer.rounding.errors[-1]).all():
+    difference, last = values[-1].lower - outputs, graph.last
+    while last and graph.nodes[last].op.copies:
+        (last,) = graph.nodes[last].inputs
+    last_layer = _with_errors(graph, values, [last] if last else []).rounding
+    assert last_layer
+    explained = difference.abs() <= last_layer.errors[last].flatten(1)
+    if explained.all():
         return None
-    first_order = _with_errors(graph, values, computed)
+    first_order = _with_errors(graph, values, range(1, len(graph.nodes)))
     assert first_order.rounding
     # An overflow explains any output, and forbids every certificate by itself.
-    explained = (difference.abs() <= first_order.rounding.errors[-1]) | first_order.rounding.overflows()[:, None]
-    owner, output = (~explained).nonzero().unbind(1)
-    rows = F.one_hot(output, outputs.shape[1]) * difference[owner, output, None].sign()
-    seen = (rows * outputs[owner]).sum(1)
-    doubtful = ~(seen >= least(first_order, rows, owner))
+    owner, output = (~explained & ~first_order.rounding.overflows()[:, None]).nonzero().unbind(1)
+    sign = difference[owner, output].sign()
+    seen = sign * outputs[owner, output]
+    doubtful = ~(seen >= _least_outputs(first_order, output, sign, owner))
     for sample in owner[doubtful].unique()[:, None]:
         bounds, rounding = rounded_bounds(graph, Interval(x[sample], x[sample]), "float32")
         proved, own = Crown(graph, bounds, rounding=rounding), doubtful & (owner == sample)
         proved.tighten()
-        if (wrong := ~(seen[own] >= least(proved, rows[own], owner[own] - sample))).any():
+        if (wrong := ~(seen[own] >= _least_outputs(proved, output[own], sign[own], owner[own] - sample))).any():
             return float(difference[sample, output[own][wrong]].abs().max())
     return None
+
+
+def _least_outputs(crown: Crown, output: Tensor, sign: Tensor, owner: Tensor) -> Tensor:
+    """The rows are made a few at a time, since a network may have very many outputs."""
+    last, shape = crown.graph.last, crown.graph.nodes[-1].shape
+    return crown.minima(last, len(output), lambda part: Form.of_neurons(output[part], sign[part], shape, owner[part]))
