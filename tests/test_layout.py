@@ -82,6 +82,16 @@ def test_they_do_inside_certify_too():
     assert ours and not [(a, b) for a, b in ours if LAYERS.index(a.split(".")[2]) < LAYERS.index(b.split(".")[2])]
 
 
+def test_the_checker_imports_only_numpy_onnx_and_the_standard_library():
+    own = "certlight.certify.proofs"
+    found = {
+        name.partition(".")[0] for by, name in imports("certify") if by.startswith(own) and not name.startswith(own)
+    }
+    assert found - sys.stdlib_module_names == {"numpy", "onnx"}
+    code = "import sys, certlight; certlight.check; assert not {'torch', 'scipy', 'mip'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
 def test_there_is_no_circle_of_modules():
     names, order = {name for folder in FOLDERS for name, _ in modules(folder)}, TopologicalSorter()
     for importer, imported in (pair for folder in FOLDERS for pair in imports(folder)):
@@ -100,7 +110,9 @@ def test_data_modules_take_only_errors_and_limits_from_certify():
 
 def test_only_the_graph_asks_what_kind_an_operation_is():
     kinds = {name for name, kind in vars(import_module("certlight.certify.graph.ops")).items() if name[0].isupper()}
-    for name, tree in (module for folder in FOLDERS for module in modules(folder) if ".graph." not in module[0]):
+    for name, tree in (module for folder in FOLDERS for module in modules(folder)):
+        if ".graph." in name or ".proofs." in name:  # the checker has operations of its own
+            continue
         calls = (
             node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
         )

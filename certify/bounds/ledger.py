@@ -1,4 +1,4 @@
-"""Notes what a search chose, as the steps of each sample's proof. docs/proofs.md describes them."""
+"""Notes what a search chose, as the steps of each sample's proof. docs/proof-format.md describes them."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The checker of result folders. It searches nothing, and imports only NumPy, onnx and the standard library.
 
-docs/proofs.md describes the format. Read `layers`, `bounds`, `regions` and `proof` for what makes a proof sound.
+docs/proof-format.md describes what it reads, and docs/proofs.md the order in which to read its modules.
 """
 
 FORMAT = 1

@@ -77,6 +77,7 @@ class Judge:
         if record["prediction"] is not None:
             run.check_predicts(record["prediction"])
         if verdict == "misclassified":
+            require(radius is None, "a wrong answer has no radius")
             run.check_breaks(_leads(record["label"], len(run.outputs)), True, "the network gets the sample right")
             return True
         if not claims:

@@ -1,0 +1,1 @@
+from tests.certify.search.conftest import pool  # noqa: F401
