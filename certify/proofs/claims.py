@@ -23,11 +23,11 @@ Record = dict[str, Any]
 
 SMOOTHED, PROVED = ("smoothing", "predict"), ("exact", "lp", "crown", "ibp")
 # A setting that is not listed may change what is claimed. The network's file has `mean` and `std` built in.
-_SETTINGS = {
-    *("arithmetic", "eps", "norm", "range", "eps_scale", "brightness", "contrast", "tolerance", "region", "against"),
-    *("method", "search", "solver", "trust_solver", "attack", "timeout", "seed", "objective", "target", "mean", "std"),
-    *("sigma", "noise", "n", "n0", "alpha", "radius", "two_sided", "shared_noise", "precision"),
-}
+_SHARED = {"range", "eps_scale", "mean", "std", "seed"}
+_FOR_BALLS = _SHARED | {"arithmetic", "eps", "norm", "brightness", "contrast", "tolerance", "objective", "target"}
+_FOR_BALLS |= {"method", "search", "solver", "trust_solver", "attack", "timeout"}
+_FOR_REGIONS = {"arithmetic", "region", "norm", "range", "eps_scale", "brightness", "contrast", "against"}
+_FOR_VOTES = _SHARED | {"sigma", "noise", "n", "n0", "alpha", "radius", "two_sided", "shared_noise", "precision"}
 
 
 class Judge:
@@ -49,14 +49,17 @@ class Judge:
     def __call__(self, record: Record) -> bool:
         if self.files.is_query:
             return self._answer(record)
-        if unknown := self.settings.keys() - _SETTINGS:
-            raise NoEvidenceError(f"there is no rule for the setting {min(unknown)[:40]!r}")
+        self._check_settings()
         label, prediction, verdict = record["label"], record["prediction"], record["verdict"]
-        numbers = record["index"], label or 0, prediction or 0
-        require(all(type(number) is int for number in numbers) and min(numbers[1:]) >= 0, "a class is no whole number")
+        require(
+            all(type(each or 0) is int and (each or 0) >= 0 for each in (label, prediction)),
+            "a class is no whole number",
+        )
+        require(label is not None or "tolerance" in self.settings or "region" in self.settings, "it has no label")
         if self.files.has_proofs:
             rows, _, y, _ = self.files.samples
-            require(y[rows[record["index"]]] in (label, NO_LABEL), "its label is not the sample's")
+            true = y[rows[record["index"]]]  # without a label, the model's own answer stands for it
+            require(label == true if true != NO_LABEL else prediction in (label, None), "its label is not the sample's")
         right = prediction == label or (prediction is None and "region" in self.settings)
         if self.method not in SMOOTHED:
             require(verdict in (("certified", "falsified", "unknown") if right else ("misclassified",)), _MISMATCH)
@@ -65,13 +68,23 @@ class Judge:
         require(verdict == ("abstained" if prediction is None else success if right else "misclassified"), _MISMATCH)
         if prediction is not None:
             check_votes(self.method, self.settings, record)
+        require(prediction is not None or record["radius"] is None, "an abstention has no radius")
         return prediction is not None
+
+    def _check_settings(self) -> None:
+        settings = self.settings
+        known = _FOR_VOTES if self.method in SMOOTHED else _FOR_REGIONS if "region" in settings else _FOR_BALLS
+        if unknown := settings.keys() - known:
+            raise NoEvidenceError(f"there is no rule for the setting {min(unknown)[:40]!r}")
+        require(settings.get("arithmetic", "real") in ("float32", "real"), "the arithmetic is neither float32 nor real")
+        if self.method in PROVED:
+            lit = "brightness" in settings or "contrast" in settings
+            kind = settings.get("region", "Lighting" if settings.get("eps") is None else "Ball")
+            require(lit == (kind == "Lighting"), "the settings do not name one allowed set")
 
     def _deterministic(self, record: Record) -> bool:
         verdict, radius, upper = record["verdict"], record["radius"], record["radius_upper"]
         claims = verdict != "unknown" or radius is not None or upper is not None
-        if not claims and not self.files.has_proofs:
-            return False
         index, layers, (x, stored) = record["index"], self.network.layers, self._sample(record["index"])
         run = Run(layers, x)
         if record["prediction"] is not None:
@@ -101,7 +114,7 @@ class Judge:
 
     @property
     def _has_radius(self) -> bool:
-        return not ("region" in self.settings or self.settings.get("brightness"))
+        return not self.settings.keys() & {"region", "brightness", "contrast"}
 
     def _sample(self, index: int) -> tuple[Array, Array]:
         """Flat, as the network takes it, and as it is stored."""
@@ -118,7 +131,7 @@ class Judge:
         settings, shape = self.settings, self.files.samples[3].shape
         if settings.get("region") not in (None, "Box", "Ball", "Lighting"):
             raise NoEvidenceError(f"there is no rule for the region {settings['region'][:40]!r}")
-        if settings.get("brightness"):
+        if "brightness" in settings or "contrast" in settings:
             return Lighting(x, settings["brightness"], settings["contrast"])
         if settings.get("region") == "Box":
             return Box(self._own("lower", index), self._own("upper", index))
@@ -134,8 +147,9 @@ class Judge:
         if "region" in self.settings:
             return _within(self._own("low", record["index"]), self._own("high", record["index"]))
         limits, tolerance = _next(steps, "limits"), self.settings["tolerance"]
+        require(len(limits["low"]) == len(run.outputs), "the limits are not one for each output")
         for centre in (limits["low"] + tolerance, limits["high"] - tolerance):
-            run.check_gives(centre, 2.0**-50 * (np.abs(centre) + tolerance))
+            run.check_gives(centre, tolerance)
         return _within(limits["low"], limits["high"])
 
     def _check_witness(self, index: int, region: Box, claim: Claim, point: Array, sample: Array) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,14 @@ class Files:
         return self.path(name).read_bytes()
 
     def records(self, method: str) -> list[dict[str, Any]]:
-        """Of two lines for one sample the later counts, and a last line that was cut off does not."""
+        """A last line that was cut off does not count."""
         *lines, last = self.read(f"{method}.jsonl").split(b"\n")
-        rows = (json.loads(line) for line in [*lines, *[last] * last.strip().endswith(b"}")] if line.strip())
-        return list({row["index"]: row for row in rows}.values())
+        rows = [json.loads(line) for line in lines if line.strip()]
+        with suppress(ValueError):
+            rows.append(json.loads(last))
+        require(all(type(row["index"]) is int for row in rows), "an index is no whole number")
+        require(len({row["index"] for row in rows}) == len(rows), f"{method}.jsonl has two lines for one sample")
+        return rows
 
     def evidence(self, name: str) -> Path:
         if not self.has_proofs or not (self.folder / "proofs" / name).exists():

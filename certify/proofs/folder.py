@@ -127,11 +127,13 @@ def check_folder(folder: Path, workers: int = 1, progress: Callable[[int, int], 
         for method, entry in () if files.is_query else files.index["methods"].items():
             require(method.isidentifier(), "a method's name is no word")
             records[method] = files.records(method)
-            require(all(type(each["index"]) is int for each in records[method]), "an index is no whole number")
             found = differences(entry, records[method], files.index["data"]["samples"])
             audit.faults += [f"{method}: {difference}" for difference in found]
-        unlisted = {path.stem for path in folder.glob("*.jsonl")} - records.keys()
-        audit.faults += [f"{name}.jsonl is not listed in the summary" for name in sorted(unlisted)]
+        listed = {folder / f"{method}.{kind}" for method in records for kind in ("jsonl", "tsv")}
+        unlisted = sorted({*folder.rglob("*.jsonl"), *folder.rglob("*.tsv")} - listed)
+        audit.faults += [
+            f"{path.relative_to(folder)} holds results that the summary does not list" for path in unlisted[:10]
+        ]
     total = sum(map(len, records.values()))
     for outcome in _outcomes(files, records, workers):
         audit.outcomes.append(outcome)

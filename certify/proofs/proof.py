@@ -14,20 +14,42 @@ from certlight.certify.proofs.layers import Dense, Layer
 from certlight.certify.proofs.regions import Box
 from certlight.certify.proofs.values import Array, Form, Interval
 
-MAX_STEP = 2**28  # bytes
+MAX_STEP = 2**26  # numbers
 Step = dict[str, Any]
+
+# Each step's fields: a JSON type, or an array's kind and its sides. A letter stands for one length throughout a step.
+_CHOICES = {"places": "u 3 v", "values": "f v"}
+_FIELDS: dict[str, dict[str, type | str]] = {
+    "limits": {"low": "f n", "high": "f n"},
+    "witness": {"point": "f n"},
+    "refresh": {"through": int},
+    "tighten": {"node": int, "lower": bool, "width": int, "chosen": "b n", **_CHOICES},
+    "intervals": {},
+    "leaves": {"targets": "u r", "weights": "f r t", "splits": "u 3 s", "on": "b s", "duals": bool, **_CHOICES},
+    "cells": {"names": "u n", "forward": "u a"},
+    "split": {"axes": "u a", "parents": "u p", "hulls": "f 2 a p", "along": "u p", "middles": "f p", "names": "u p 2"},
+}
+_KINDS = {"u1": ("b", np.uint8), "u4": ("u", np.int64), "f4": ("f", np.float64), "f8": ("f", np.float64)}
 
 
 def read_steps(file: IO[bytes]) -> Iterator[Step]:
-    """Each is a line of JSON, followed by the bytes of the arrays that it lists."""
+    """Each is a line of JSON, followed by the bytes of the arrays that it lists. Only well-formed ones come out."""
     while line := file.readline(4096):
-        step, room = json.loads(line), MAX_STEP
-        for name, (kind, shape) in step.pop("arrays").items():
-            require(kind in ("u1", "u4", "f4", "f8") and min(shape, default=0) >= 0, "an array has the wrong type")
-            size = prod(map(int, shape)) * int(kind[1])
-            require((room := room - size) >= 0, f"a step is larger than {MAX_STEP:,} bytes")
-            array = np.frombuffer(file.read(size), f"<{kind}").reshape(shape)
-            step[name] = array if kind == "u1" else array.astype(np.int64 if kind == "u4" else np.float64)
+        step, room, lengths = json.loads(line), MAX_STEP, {"2": 2, "3": 3}
+        if (fields := _FIELDS.get(step["step"])) is None:
+            raise NoEvidenceError(f"there is no rule for the step {str(step['step'])[:40]!r}")
+        arrays = step.pop("arrays")
+        require(all(fields.get(name, str) is type(value) for name, value in step.items()), "a step is malformed")
+        for name, (stored, shape) in arrays.items():
+            (kind, dtype), (wanted, *sides) = _KINDS[stored], str(fields[name]).split()
+            fits = all(
+                type(n) is int and 0 <= n == lengths.setdefault(side, n) for side, n in zip(sides, shape, strict=True)
+            )
+            require(kind == wanted and fits, "a step is malformed")
+            require((room := room - prod(shape)) >= 0, f"a step holds more than {MAX_STEP:,} numbers")
+            step[name] = (
+                np.frombuffer(file.read(prod(shape) * int(stored[1])), f"<{stored}").reshape(shape).astype(dtype)
+            )
             require(np.isfinite(step[name]).all(), "a number is not finite")
         yield step
 
@@ -50,6 +72,8 @@ class Replay:
     """A target is closed by one bound, by leaves that cover both signs of each gate, or by cells that cover all."""
 
     def __init__(self, layers: list[Layer], region: Box, claim: Claim, float32: bool) -> None:
+        sizes = len(region.box.lower), claim.rows.shape[2]
+        require(sizes == (prod(layers[0].shape), prod(layers[-1].shape)), "the claim does not fit the network")
         self.claim, self.root = claim, Bounds.within(layers, region.box, float32, region.least)
         self.open = np.ones(len(claim.rows), dtype=bool)
         self._covered: set[tuple[Any, ...]] = set()  # each a target, and the path to a part where it is closed
@@ -59,9 +83,7 @@ class Replay:
 
     def run(self, steps: Iterator[Step]) -> None:
         for step in steps:
-            if (name := step.pop("step")) not in ("tighten", "refresh", "intervals", "leaves", "cells", "split"):
-                raise NoEvidenceError(f"there is no rule for the step {str(name)[:40]!r}")
-            getattr(self, f"_{name}")(**step)
+            getattr(self, f"_{step.pop('step')}")(**step)
         require(not self.root.overflows, "a run could overflow")
         require(not self.open.any(), f"the proof leaves {self.open.sum()} of {len(self.open)} targets open")
 
@@ -76,8 +98,8 @@ class Replay:
         self._current(through).refresh(through)
 
     def _tighten(self, node: int, lower: bool, width: int, chosen: Array, **choices: Array) -> None:
-        require(width > 0 and choices.keys() <= {"places", "values"}, "a step is malformed")
-        check_fits(8 * chosen.size)
+        require(width > 0, "a step is malformed")
+        check_fits(32 * chosen.size)
         cells, neurons = np.divmod(np.flatnonzero(np.unpackbits(chosen)), width)
         self._current(node).tighten(node, 1 if lower else -1, cells, neurons, Choices(**choices))  # type: ignore[arg-type]
 
@@ -116,7 +138,8 @@ class Replay:
         self.open[targets[(excess > 0).any(1)]] = False
 
     def _leaves(self, targets: Array, weights: Array, splits: Array, on: Array, duals: bool, **rest: Array) -> None:
-        require(weights.shape == self.claim.constants[targets].shape and (weights >= 0).all(), "a weight is negative")
+        require(weights.shape[1] == self.claim.rows.shape[1] and (weights >= 0).all(), "a step is malformed")
+        check_fits(32 * (len(on) + len(targets)))
         choices = Choices(rest["places"], rest["values"], splits, on > 0, duals)
         paths: list[list[Any]] = [[target] for target in targets.tolist()]
         for (leaf, node, gate), is_on in zip(splits.T.tolist(), choices.on.tolist(), strict=True):
@@ -141,7 +164,7 @@ class Replay:
         root = self.root
         if names.tolist() == [0]:
             self._waiting, self._open_cells = {0: _Cell(root.of[0], root.every, self.open.copy())}, 1 * self.open
-        check_fits(len(names) * len(root.every.lower))
+        check_fits(len(names) * (64 + len(root.every.lower)))
         cells = [self._waiting.pop(name) for name in names.tolist()]
         every = Interval(*(np.hstack([cell.hidden[side] for cell in cells]) for side in (0, 1)))
         bounds = Bounds(root.layers, every, root.float32)
@@ -154,6 +177,8 @@ class Replay:
     def _split(self, axes: Array, parents: Array, hulls: Array, along: Array, middles: Array, names: Array) -> None:
         """Bound the cells' open targets. Each of the `parents` then hands those that stay open to its two halves."""
         assert self._batch
+        check_fits(8 * len(axes) * self._batch[1].size)
+        require(len(np.unique(parents)) == len(parents) and names.all(), "a cell is split twice, or its name is taken")
         (bounds, was_open), self._batch = self._batch, None
         cells, targets = np.nonzero(was_open)
         excess, slopes = self._each_term(bounds, cells, targets, axes)
@@ -171,7 +196,6 @@ class Replay:
         lower[axes] = np.maximum(lower[axes], np.minimum(hulls[0], needed_lower[:, parents]))
         upper[axes] = np.minimum(upper[axes], np.maximum(hulls[1], needed_upper[:, parents]))
 
-        require(len(np.unique(parents)) == len(parents) and names.all(), "a cell is split twice, or its name is taken")
         check_fits((len(self._waiting) + 2 * len(parents)) * (len(bounds.every.lower) + 64) // 4)
         self._open_cells += still_open[parents].sum(0)
         for i, (parent, axis, middle) in enumerate(zip(parents, along, middles, strict=True)):

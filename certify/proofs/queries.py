@@ -15,6 +15,17 @@ from certlight.certify.proofs.bounds import check_fits
 from certlight.certify.proofs.proof import Claim
 from certlight.certify.proofs.regions import Box
 
+_COMMANDS = (
+    "declare-const",
+    "declare-fun",
+    "assert",
+    "set-logic",
+    "set-info",
+    "set-option",
+    "check-sat",
+    "get-model",
+    "exit",
+)
 Linear = dict[str, Fraction]  # by variable; the constant is under ""
 
 
@@ -39,7 +50,8 @@ Alternatives = list[tuple[End | Term, ...]]
 
 def _commands(text: str) -> list[Any]:
     stack: list[list[Any]] = [[]]
-    for match in re.finditer(r';[^\r\n]*|"[^"]*"|[()]|[^\s();]+', text):
+    for count, match in enumerate(re.finditer(r';[^\r\n]*|"[^"]*"|\|[^|]*\||[()]|[^\s();"|]+|["|]', text)):
+        require(count < 2**23 and match[0] not in ('"', "|"), "the query is too long, or a quote in it has no end")
         if match[0] == "(":
             stack.append([])
         elif match[0] == ")":
@@ -77,6 +89,7 @@ def _atom(form: Linear, closed: bool) -> End | Term:
         return Term((), -1.0 if constant < 0 or (constant == 0 and closed) else 1.0)
     if all(name[0] == "Y" for name in variables):
         factors = tuple(sorted((int(name[2:]), float(value)) for name, value in variables.items()))
+        require(all(abs(factor) > 1e-200 for _, factor in factors), "a factor is too small for float64")
         # A strict term moves to the next number, which is less than a bound allows for rounding.
         return Term(factors, float(constant) if closed else nextafter(float(constant), inf))
     ((name, factor),) = variables.items()
@@ -104,10 +117,11 @@ def _multiplied(factors: list[Alternatives]) -> Alternatives:
 def read_cases(text: str, inputs: int, outputs: int) -> Iterator[tuple[Box, Claim]]:
     """In the order of first appearance, when the disjunctions are multiplied out. Empty boxes are left out."""
     commands = _commands(text)
+    require(all(command[0] in _COMMANDS for command in commands), "the query has a command that is not supported")
     declared = {command[1] for command in commands if command[0] in ("declare-const", "declare-fun")}
     expected = {f"X_{i}" for i in range(inputs)} | {f"Y_{i}" for i in range(outputs)}
     require(declared == expected, "the query's variables are not the network's")
-    factors = [factor for command in commands if command[0] == "assert" for factor in _factors(command[1])]
+    factors = [factor for name, *rest in commands if name == "assert" for factor in _factors(*rest)]
     (shared,) = _multiplied([factor for factor in factors if len(factor) == 1])
     always = [atom for atom in shared if isinstance(atom, Term)]
     cases: dict[frozenset[End], dict[tuple[Term, ...], None]] = {}

@@ -38,9 +38,11 @@ class Run:
             row[prediction] -= 1
             require(self.least(row[None]) <= 0, f"the network predicts {self.outputs.argmax()}, not {prediction}")
 
-    def check_gives(self, outputs: Array, slack: Array) -> None:
-        eye = np.eye(len(outputs))
+    def check_gives(self, outputs: Array, tolerance: float) -> None:
+        """They come from a float32 run, and were worked back from limits that lie `tolerance` away."""
+        eye, slack = np.eye(len(outputs)), 2.0**-50 * (np.abs(outputs) + tolerance)
         lower, negated_upper = np.split(self.least(np.vstack([eye, -eye])), 2)
-        require(
-            ((lower <= outputs + slack) & (outputs - slack <= -negated_upper)).all(), "the limits are not the sample's"
-        )
+        possible = (lower <= outputs + slack) & (outputs - slack <= -negated_upper)
+        require(possible.all(), "the limits are not the sample's")
+        if not (np.abs(outputs - self.outputs) <= tolerance / 100).all():
+            raise NoEvidenceError("float32's rounding moves the sample's outputs by over a hundredth of the tolerance")

@@ -14,9 +14,9 @@ from certlight.certify.proofs.votes import NOISES
 def differences(entry: dict[str, Any], records: list[Record], samples: int) -> Iterator[str]:
     settings, totals = entry["settings"], entry["totals"]
     norm = NOISES.get(settings["noise"], (None,))[0] if "noise" in settings else settings.get("norm")
-    if norm is not None and str(entry.get("norm", norm)) != str(norm):
+    if norm is not None and str(entry.get("norm")) != str(norm):
         yield "its norm is not that of its settings"
-    if (entry["complete"] or totals) and len(records) != samples:
+    if len(records) > samples or ((entry["complete"] or totals) and len(records) < samples):
         yield f"it has {len(records)} records for {samples} samples"
     if not totals:
         return

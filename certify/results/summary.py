@@ -42,6 +42,9 @@ def describe(method: str, entry: dict[str, Any]) -> str:
     settings, norm = entry.get("settings", {}), threat_of(method, entry)
     if not kind_of(method).smoothed:
         parts = ["the network itself", "x′ = clip(c·x + b)" if norm == LIGHTING else norm]
+        if "region" in settings:
+            parts = [parts[0], f"each sample's own {settings['region']} and specification, as given from Python"]
+            parts += [f"only against class {settings.get('against')}"] * (settings.get("against") is not None)
         for name, symbol in (("brightness", "b"), ("contrast", "c")):
             if settings.get(name):
                 parts.append("{} {} from {:g} to {:g}".format(name, symbol, *settings[name]))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_BINARIES = 5_000
 _HOPELESS = 10 * MAX_BINARIES  # before those that the margin does not depend on are left out
+_LEAVES_A_STEP = 256  # of a proof, which the checker reads a step at a time
 _CLEARLY = 1e-6  # of the objective's terms: a margin this far under zero stays negative in float32, as a rule
 
 
@@ -47,7 +48,8 @@ class MilpJob(Job):
         program, gates = self._program(self._encoding, part)
         solution = self._pool.solve(program, self._overdue)
         if solution.leaves:
-            solution = replace(solution, leaves=(), proof=_as_a_step(solution.leaves, part, gates))
+            some = (solution.leaves[i : i + _LEAVES_A_STEP] for i in range(0, len(solution.leaves), _LEAVES_A_STEP))
+            solution = replace(solution, leaves=(), proof=b"".join(_as_a_step(each, part, gates) for each in some))
         self._least = min(self._least, solution.value)
         if solution.value < program.enough and not self.relax:
             self.cancel()

@@ -93,4 +93,4 @@ class Solution:
     failure: str | None = None
     trusted: bool = False
     leaves: tuple[Leaf, ...] = ()
-    proof: bytes = b""  # the same as a step, in the graph's terms
+    proof: bytes = b""  # the same as steps, in the graph's terms

@@ -222,6 +222,8 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
         return _TRUE if constant < 0 or (constant == 0 and not strict) else _FALSE
     if all(letter == "Y" for letter, _ in variables):
         coefficients = tuple(sorted((number, float(value)) for (_, number), value in variables.items()))
+        if min(abs(value) for _, value in coefficients) <= 1e-200:
+            raise InputError(f"{_quote(expression)} has a factor that is too small for float64; scale both sides")
         return Term(coefficients, _above(float(constant)) if strict else float(constant))
     if len(variables) > 1:
         raise InputError(f"{_quote(expression)} relates an input to another variable; only boxes are supported")
@@ -264,8 +266,12 @@ def _rounded(box: np.ndarray, ranges: Ranges) -> np.ndarray:
 
 
 def parse_query(text: str) -> Query:
+    # SMT-LIB's strings and |quoted symbols| are not Lisp's. Only set-info has a use for them.
+    plain = re.sub(r';[^\r\n]*|"[^"]*"|\|[^|]*\|', lambda found: " " if found[0][0] == ";" else " quoted ", text)
+    if stray := re.search(r'["|\\]', plain):
+        raise InputError(f"it is not VNN-LIB, or is cut short: it has a stray {stray[0]}")
     try:
-        commands = _Parser(text).parse()
+        commands = _Parser(plain).parse()
     except Exception as error:  # sexpdata's errors share no narrower class
         raise InputError(f"it is not VNN-LIB, or is cut short: {first_line(error)[:80]}") from None
     reader = _Reader()

@@ -72,6 +72,9 @@ ANSWERS = {
     "(< Y_0 Y_0)": "unsat",
     "(<= 1 2)": "sat",
     "(or)": "unsat",
+    # What is quoted says nothing, and a backslash escapes nothing.
+    "(>= Y_0 0)) (set-info :source |) (assert (< 1 0)) (set-info|": "sat",
+    '(>= Y_0 0)) (set-info :source "\\") (assert (< 1 0)) (set-info :notes "\\"': "unsat",
 }
 
 
@@ -90,6 +93,11 @@ def test_answers_on_paper(formula, gap):
 def test_a_conjunction_without_the_attack(search, low, gap):
     query = parse_query(f"{HEAD}{BOX}(assert (>= Y_0 {low})) (assert (>= Y_1 1.5))")
     assert answer_query(gap, query, search=search, attack=False, workers=1).verdict == ("sat" if low < 0.5 else "unsat")
+
+
+def test_a_factor_that_float64_would_lose_is_refused():
+    with pytest.raises(certlight.InputError, match="too small"):
+        parse_query(f"{HEAD}{BOX}(assert (<= (* 1e-390 Y_0) -1e-380))")
 
 
 def random_formula(rng, depth):

@@ -88,20 +88,27 @@ def _print(audit: Audit, files: Files, confirmed: list[str]) -> None:
 
 def _subjects(files: Files) -> list[str]:
     """From the settings that were checked, and not from the summary's own sentences."""
+    import numpy as np
+
     from certlight.certify.results.summary import describe, grounds
 
     if files.is_query:
-        return [f"The answer is {str(files.index['verdict'])[:20]}."]
-    lines = []
+        return [f"The answer is {str(files.index.get('verdict'))[:20]}."]
+    data = files.index["data"]
+    lines = [f"{data['samples']} of the {data.get('size')} samples of {data.get('name')}"]
+    if files.has_proofs and (files.samples[2] < 0).any():
+        lines.append("They have no labels, so each is compared with the model's own answer, right or wrong.")
     for method, entry in files.index["methods"].items():
         try:
             subject = "; ".join([describe(method, entry), *grounds(entry, [])])
-        except (ValueError, TypeError, KeyError, ArithmeticError):
+            if (factors := entry["settings"].get("eps_scale")) is not None:
+                subject += f"; the factors range from {np.min(factors):g} to {np.max(factors):g}"
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
             subject = "its settings are damaged"
-        lines.append(f"{method}: {subject[:400]}" + ("" if entry["complete"] else "; the run is not complete"))
+        lines.append(f"{method}: {subject}" + ("" if entry["complete"] else "; the run is not complete"))
     return lines
 
 
 def _printable(text: str) -> str:
     """A folder's own words must not steer the terminal."""
-    return "".join(each if each.isprintable() else "?" for each in text)
+    return "".join(each if each.isprintable() else "?" for each in text[:600])

@@ -94,13 +94,22 @@ class Ties:
         if path.is_file() and listed.get("file_sha256", digest := sha256_of(path)) != digest:
             yield f"{name} is not the file that the folder lists"
             return
-        indices = sorted({record["index"] for method in files.index["methods"] for record in files.records(method)})
-        indices = list(files.samples[0]) if files.has_proofs else indices
-        source = Source(name, self._args.data_dir, **listed.get("reading", {}))
+        methods, reading = files.index["methods"], dict(listed.get("reading", {}))
+        records = [record for method in methods for record in files.records(method)]
+        indices = list(files.samples[0]) if files.has_proofs else sorted({record["index"] for record in records})
+        if not any("tolerance" in entry["settings"] for entry in methods.values()):
+            reading.pop("regression", None)  # which would hide the labels
+        source = Source(name, self._args.data_dir, **reading)
         chosen = load_samples(
-            self._run or Checkpoint(nn.Identity()), source, lambda size: indices * (max(indices) < size)
+            self._run or Checkpoint(nn.Identity()),
+            source,
+            lambda size: indices * (min(indices) >= 0 and max(indices) < size),
         )
-        if chosen.described["sha256"] != listed["sha256"]:
+        labels = dict(zip(indices, chosen.test.y.tolist(), strict=True))
+        labelled = all(
+            record["label"] is None or labels.get(record["index"]) in (record["label"], NO_LABEL) for record in records
+        )
+        if not labelled or any(chosen.described[key] != listed[key] for key in ("sha256", "size", "samples")):
             hint = "" if self._run else "; if the model bears on how they are read, give --model too"
             yield f"the samples or their labels are not those of {name}{hint}"
 

@@ -3,6 +3,7 @@
 import gzip
 import random
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -215,6 +216,88 @@ def test_totals_and_hashes(mixed, tmp_path, forge):
     assert certlight.check(folder).holds
     forge(folder)
     assert certlight.check(folder).faults
+
+
+def with_settings(**changes):
+    return lambda folder: edit_summary(folder, lambda summary: summary["methods"]["exact"]["settings"].update(changes))
+
+
+def hide_the_norm(folder):
+    with_settings(norm="1")(folder)
+    edit_summary(folder, lambda summary: summary["methods"]["exact"].pop("norm"))
+
+
+def drop_the_labels(folder):
+    np.save(folder / "proofs/y.npy", np.full(3, -1))
+
+
+def add_a_line(encoding):
+    def add(folder):
+        first = (folder / "exact.jsonl").read_text().splitlines()[0].replace('"index": 0', '"index": 1')
+        (folder / "exact.jsonl").write_bytes((folder / "exact.jsonl").read_bytes() + first.encode(encoding))
+
+    return add
+
+
+def nest_a_run(folder):
+    (folder / "certificates/epoch_000").mkdir(parents=True)
+    shutil.copy(folder / "exact.jsonl", folder / "certificates/epoch_000")
+
+
+@pytest.mark.parametrize(
+    "forge",
+    [
+        hide_the_norm,
+        with_settings(against=1),
+        with_settings(contrast=[0, 100], eps=None),
+        with_settings(brightness=None, eps=None),
+        with_settings(region="Box"),
+        with_settings(arithmetic="exact"),
+        drop_the_labels,
+        add_a_line("utf-8"),
+        add_a_line("utf-16-le"),
+        nest_a_run,
+    ],
+)
+def test_what_a_report_would_read_otherwise(mixed, tmp_path, forge):
+    forge(folder := shutil.copytree(mixed, tmp_path / "copy"))
+    cover_tracks(folder)
+    with suppress(certlight.InputError):
+        assert not certlight.check(folder).holds
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"along": np.array([[0, 1]]), "middles": np.array([[-1e3, 1e3]])},  # two cuts at once leave two empty halves
+        {"parents": [-1]},
+        {"parents": np.array([0], dtype=np.uint8)},
+        {"hulls": np.zeros((2, 1, 1))},
+    ],
+)
+def test_a_step_has_exactly_its_types_and_shapes(mixed, tmp_path, fields):
+    forge_a_certificate(folder := shutil.copytree(mixed, tmp_path / "copy"))
+    cover_tracks(folder)
+    split = {"axes": np.arange(2), "parents": np.arange(1), "hulls": np.zeros((2, 2, 1)), "along": np.arange(1)}
+    split |= {"middles": np.zeros(1), "names": np.array([[1, 2]])}
+    steps = [
+        {"step": "cells", "names": np.arange(1)},
+        {"step": "refresh", "through": 1},
+        {"step": "split"} | split | fields,
+    ]
+    folders.put_steps(folder, steps, 1)
+    outcome = certlight.check(folder).outcomes[1]
+    assert outcome.status == "fails" and "open" not in outcome.reason
+
+
+@pytest.mark.parametrize("limits", [([-0.1], [0.1]), ([-0.1, -1e9], [0.1, 1e9])])
+def test_a_regression_has_the_samples_limits_on_every_output(pool, tmp_path, limits):
+    model = zoo.Call(lambda x: x * torch.tensor([0.1, 10.0]))
+    assert certify(tmp_path, pool, model, torch.zeros(1, 2), 0.1, tolerance=0.1)[0].verdict == "falsified"
+    edit_records(tmp_path, lambda rows: rows[0].update(verdict="certified", radius=0.1, radius_upper=None))
+    low, high = map(np.array, limits)
+    folders.put_steps(tmp_path, [{"step": "limits", "low": low, "high": high}, {"step": "intervals"}])
+    assert statuses(tmp_path) == ["fails"]
 
 
 @pytest.mark.parametrize("search", ["milp", "branching"])

@@ -29,6 +29,9 @@ def test_a_radius_follows_from_the_votes_and_no_larger_one(certifier, tmp_path):
     records = certifier(model, x.to(torch.uint8), [0, 0, 0, 0], proofs=tmp_path)
     assert statuses(tmp_path) == ["holds", "holds", "no claim", "holds"] and certlight.check(tmp_path).holds
 
+    edit_records(tmp_path, lambda rows: rows[2].update(radius=99.0), certifier.method)
+    assert statuses(tmp_path)[2] == "fails"
+
     def inflate(rows):
         rows[2].update(prediction=0, verdict=records[0].verdict, radius=records[0].radius and 0.0)
         for row in (rows[0], rows[1], rows[3]) if records[0].radius else ():

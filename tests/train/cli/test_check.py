@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+import certlight
 from certlight.certify.specs import vnnlib
 from tests.certify.proofs.folders import edit_records, edit_summary
 
@@ -70,6 +71,32 @@ def test_a_folder_without_proofs_does_not_pass_and_gets_them_when_resumed(cli, c
     assert "39 are done already" in cli(*command, "--proofs").err
     cli(*command)
     assert counts(check("out", "--model", linear.model)) == (40, 0, 0, 0)
+
+
+@pytest.mark.parametrize("forge", ["label", "size", "samples"])
+def test_labels_and_sizes_are_the_datas(cli, check, linear, forge):
+    cli(*linear.command, "--sigma", 0.01, "--n", 200, "--indices", "0:3", "--out", "out")
+    edit_summary(Path("out"), lambda summary: summary["methods"]["smoothing"].update(totals=None, complete=False))
+    check("out", "--data", linear.data)
+    if forge == "label":
+        edit_records(
+            Path("out"), lambda rows: rows[0].update(label=rows[0]["prediction"], verdict="certified"), "smoothing"
+        )
+    else:
+        edit_summary(Path("out"), lambda summary: summary["data"].update({forge: 2}))
+    assert "not those of" in check("out", "--data", linear.data, status=3)
+
+
+def test_a_folder_from_python_is_reported(cli, check, linear):
+    model, x = certlight.load(linear.model), torch.tensor(linear.x)
+    certlight.Verifier(0.03)(model, x, proofs="balls")
+    certlight.verify(
+        model, certlight.Box(x - 0.01, x), certlight.Label(linear.y.astype(int), against=1), proofs="boxes"
+    )
+    assert "no labels" in check("balls", "--model", linear.model)
+    output = check("boxes", "--model", linear.model)
+    assert "own Box" in output and "against class 1" in output
+    cli("report", "balls", "boxes")
 
 
 def test_votes_are_drawn_again(cli, check, linear):
