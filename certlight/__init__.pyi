@@ -29,6 +29,7 @@ from .train.networks import CNN7 as CNN7
 from .train.networks import MLP as MLP
 from .train.networks import LeNet as LeNet
 from .train.networks import ResNet as ResNet
+from .train.networks import ViT as ViT
 from .train.objectives import IBP as IBP
 from .train.objectives import MTLIBP as MTLIBP
 from .train.objectives import PGD as PGD

@@ -209,3 +209,62 @@ class ResNet(Network):
                 self._add(_Block(self._width, width, 1 if width == self._width else 2))
         self._add(nn.AdaptiveAvgPool2d(1))
         self._add_dense([])
+
+
+class _Patches(nn.Module):
+    def __init__(self, shape: Sequence[int], patch: int, width: int) -> None:
+        super().__init__()
+        self.embed = nn.Conv2d(shape[0], width, patch, patch)
+        self.position = nn.Parameter(0.1 * torch.randn((shape[1] // patch) * (shape[2] // patch), width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.embed(x).flatten(2).transpose(1, 2) + self.position
+
+
+class _Encoder(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, layer_norm: bool) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) if layer_norm else nn.Identity() for _ in range(2))
+        self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norms[0](x)
+        x = x + self.attention(tokens, tokens, tokens, need_weights=False)[0]
+        return x + self.mlp(self.norms[1](x))
+
+
+class ViT(Network):
+    """A small vision transformer (Dosovitskiy et al. 2021), whose head reads every token.
+
+    Args:
+        patch: The side of a patch, which must divide the image's.
+        width: Of a token.
+        depth: The number of encoder blocks.
+        heads: Of each block's attention. They must divide `width`.
+        hidden: The width of each block's MLP.
+        head: The widths of the dense layers before the logits.
+        layer_norm: Before attention and before each MLP. Intervals through it are very loose.
+    """
+
+    def __init__(
+        self,
+        patch: int = 7,
+        width: int = 32,
+        depth: int = 1,
+        heads: int = 2,
+        hidden: int = 64,
+        head: Sequence[int] = (),
+        layer_norm: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        sides = self._shape[1:]
+        if min(patch, width, heads, hidden) < 1 or width % heads or len(sides) != 2 or any(n % patch for n in sides):
+            raise InputError(
+                f"patch must divide the sides of an image of shape {self._shape}, and heads must divide width"
+            )
+        self._add(_Patches(self._shape, patch, width))
+        for _ in range(depth):
+            self._add(_Encoder(width, heads, hidden, layer_norm))
+        self._add_dense(head)

@@ -81,7 +81,7 @@ class Step:
         return self._bounds[eps, samples]
 
     def relu_inputs(self) -> list[int]:
-        return [node.inputs[0] for node in self.graph.nodes if node.op.splits]
+        return [node.inputs[0] for node in self.graph.nodes if node.op.splits and node.op.encodable]
 
     def float32(self) -> AbstractContextManager[None]:
         """A bound is a small difference of large numbers, which 16 bits or TF32 would lose."""

@@ -10,8 +10,8 @@ from certlight.certify.errors import InputError
 
 # By the package that offers them. None of these imports, runs or contacts anything that its arguments name.
 _ALLOWED = {
-    "certlight": "CNN CNN7 LeNet LipschitzNet MLP MaxMin ResNet Consistency CrownIBP Gaussian IBP MTLIBP Margin PGD "
-    "SmoothAdv Standard L1 ReluPruning ReluStability WeightPruning Cosine Milestones ImageData TableData "
+    "certlight": "CNN CNN7 LeNet LipschitzNet MLP MaxMin ResNet ViT Consistency CrownIBP Gaussian IBP MTLIBP Margin "
+    "PGD SmoothAdv Standard L1 ReluPruning ReluStability WeightPruning Cosine Milestones ImageData TableData "
     "ExactCertification LipschitzCertification SmoothingCertification",
     "torch.nn": "Conv1d Conv2d Flatten Identity LeakyReLU Linear PReLU ReLU",
     "torch.optim": "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD",

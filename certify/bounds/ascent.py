@@ -14,12 +14,20 @@ class _Layer:
         assert tuning.parameters is not None
         self.tuning, self.values, self.best = tuning, tuning.parameters, tuning.parameters.detach().clone()
         self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
-        self.rate, self.ceiling = self.best.new_full((), 0.3), self.best.new_ones(())
+        self.rate, self.floor, self.ceiling = (
+            self.best.new_full((), 0.3),
+            self.best.new_zeros(()),
+            self.best.new_ones(()),
+        )
         if tuning.side is not None:
             # α lies in [0, 1], but β has the scale of its layer's coefficients.
-            rows, split = tuning.rows.detach().abs(), tuning.side.abs().float()
+            rows, split = tuning.rows.detach().abs(), (tuning.side != 0).float()
             typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
-            self.rate, self.ceiling = torch.lerp(self.rate, 0.4 * (rows + typical), split), 1 + 1e30 * split
+            self.rate, self.ceiling = (
+                torch.lerp(self.rate, (0.05 if tuning.signed else 0.4) * (rows + typical), split),
+                1 + 1e30 * split,
+            )
+            self.floor = -1e30 * split if tuning.signed else self.floor
 
 
 class Ascent:
@@ -41,8 +49,8 @@ class Ascent:
         for layer, gradient in zip(self._layers, gradients, strict=True):
             layer.mean.lerp_(gradient, 0.2)
             layer.square.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-            layer.values.addcmul_(layer.square.rsqrt().mul_(layer.mean), layer.rate, value=size).relu_()
-            torch.minimum(layer.values, layer.ceiling, out=layer.values)
+            layer.values.addcmul_(layer.square.rsqrt().mul_(layer.mean), layer.rate, value=size)
+            layer.values.clamp_(layer.floor, layer.ceiling)
 
     def finish(self) -> None:
         for layer in self._layers:

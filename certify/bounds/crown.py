@@ -77,6 +77,8 @@ class Crown:
             tuning = None if tunings is None or op.affine else tunings.setdefault(i, Tuning())
             over_inputs, offset = op.substitute(form, self._relaxation(i, op, dtype), tuning)
             constant = constant if offset is None else constant + offset
+            if self.rounding and offset is not None and not op.encodable:  # its `size` need not bound its offset
+                constant = constant - self.rounding.own * offset.abs()
             for source, form in zip(inputs, over_inputs, strict=True):
                 width = form.coefficients.shape[1:].numel()
                 self._widest, self._passed = max(self._widest, width), self._passed + width

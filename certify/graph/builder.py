@@ -49,7 +49,7 @@ class Builder:
     def add(self, kind: type[Op], inputs: list[Value], size: Shape, **fields: Any) -> Value:
         """Append an operation. Its inputs are reshaped only now, so that a chain of views costs one node."""
         op = kind(in_shape=inputs[0].shape, shape=sample_shape(size), **fields)
-        self.nodes.append(Node(op, tuple([self._shaped(value.node, op.in_shape) for value in inputs])))
+        self.nodes.append(Node(op, tuple([self._shaped(value.node, value.shape) for value in inputs])))
         return Value(len(self.nodes) - 1, tuple(size))
 
     def _shaped(self, node: int, shape: Shape) -> int:

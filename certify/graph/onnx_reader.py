@@ -53,6 +53,7 @@ def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
     """The output for one sample `x` at the input named `first`, though the file may take a `batch` of them."""
     values, varying = {first: x}, {first}
+    opset = max((entry.version for entry in proto.opset_import if entry.domain in _DOMAINS[:2]), default=1)
     values |= {t.name: _tensor(t) for t in proto.graph.initializer if t.data_type != onnx.TensorProto.STRING}
     for node in _needed(proto.graph):
         kind, constant = node.op_type, varying.isdisjoint(node.input)
@@ -67,7 +68,7 @@ def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
         try:
             if kind in OPERATORS:
                 attributes = {a.name: _attribute(a) for a in node.attribute} | {"outputs": len(node.output)}
-                attributes["batch"] = 1 if constant else batch
+                attributes |= {"batch": 1 if constant else batch, "opset": opset}
                 outputs = OPERATORS[kind](attributes, *(values[name] if name else None for name in node.input))
             else:
                 outputs = _fold(node, proto, values)

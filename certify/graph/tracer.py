@@ -30,7 +30,7 @@ _METADATA |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "
 # and these nothing about those of the others.
 _TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 # These have no rule, but are often computed beside the logits. They are refused only if their result is used.
-_BESIDE = {"softmax", "log_softmax", "sigmoid", "argmax"}
+_BESIDE = {"argmax"}
 _TORCH_MODULES = (None, "torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
 
 
@@ -143,7 +143,7 @@ class _Tracer(TorchFunctionMode):
         target = args[0] if args else kwargs.get("input")
         with torch.no_grad():
             result = func(*args, **kwargs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results = [part for part in result if part is not None] if isinstance(result, tuple | list) else [result]
         if not isinstance(results[0], Tensor) or results[0].dtype not in (torch.float32, torch.float64):
             raise UnsupportedError("with a result that is not a float32 or float64 tensor")
         if not all(tensor.numel() for tensor in results):

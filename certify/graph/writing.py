@@ -10,7 +10,24 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.ops import Add, Affine, Conv, Dense, Gather, MaxMin, MaxPool, Op, ReLU, Reshape, Scale
+from certlight.certify.graph.ops import (
+    Add,
+    Affine,
+    Conv,
+    Curve,
+    Dense,
+    Gather,
+    MatMul,
+    MaxMin,
+    MaxPool,
+    Op,
+    Product,
+    ReLU,
+    Reshape,
+    Scale,
+    Softmax,
+)
+from certlight.certify.graph.rules.smooth import Moments
 from certlight.certify.graph.rules.upsampling import Interpolation
 from certlight.certify.proofs.network import DOMAIN, functions
 
@@ -47,6 +64,11 @@ _WRITERS: dict[type[Op], Callable[[Any], Written]] = {
     ReLU: lambda op: ("Rectify", [np.array(float(op.slope))], {}),
     MaxMin: lambda op: ("MaxMin", [], {}),
     MaxPool: _window_max,
+    Curve: lambda op: (op.name, [np.array(op.exponent)] * (op.name == "Pow"), {}),
+    Product: lambda op: ("Mul", [], {}),
+    MatMul: lambda op: ("MatMul", [], {}),
+    Softmax: lambda op: ("Softmax", [], {}),
+    Moments: lambda op: ("Moments", [op.weight, _bias(op, 1)], {}),
 }
 
 
@@ -56,7 +78,10 @@ def written(graph: Graph, lead: float) -> bytes:
     for i, (op, inputs) in graph.to("cpu", torch.float64).steps():
         name, weights, attributes = _WRITERS.get(type(op), lambda op: (f"Other{type(op).__name__}", [], {}))(op)
         own = [numpy_helper.from_array(np.asarray(weight), f"{i}.{k}") for k, weight in enumerate(weights)]
-        operands, domain = [*map(str, inputs), *(each.name for each in own)], DOMAIN * (name not in ("Conv", "Reshape"))
+        operands, domain = (
+            [*map(str, inputs), *(each.name for each in own)],
+            DOMAIN * (name in functions() or "Other" in name),
+        )
         nodes.append(helper.make_node(name, operands, [str(i)], domain=domain, **attributes))
         constants += own
     first, last = (

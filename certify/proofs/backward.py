@@ -1,6 +1,7 @@
 """One pass from a layer back to the input, and the rule for ReLU on which all of its soundness rests."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,13 +44,24 @@ class Pass:
     term's rounding is paid for where the term arises, by a loss of `own` times its magnitude.
     """
 
-    def __init__(self, cells: Array, own: float, choices: Choices) -> None:
-        self.cells, self.own, self.choices, self.node = cells, own, choices, 0
+    def __init__(self, cells: Array, own: float, choices: Choices, kept: dict[tuple[int, str], Any]) -> None:
+        self.cells, self.own, self.choices, self.node, self._kept = cells, own, choices, 0, kept
         self.constant, self.loss = np.zeros((2, len(cells)))
 
     def pick(self, values: Array) -> Array:
         """Lines up the cells' values with the rows."""
         return values if values.shape[-1] == 1 else values[..., self.cells]
+
+    def once(self, name: str, work: Callable[[], Any]) -> Any:
+        """What the current node works out from its inputs' bounds is kept until those may have changed."""
+        if (self.node, name) not in self._kept:
+            self._kept[self.node, name] = work()
+        return self._kept[self.node, name]
+
+    def add(self, term: Array) -> None:
+        """For a term that its node's size does not bound."""
+        self.constant += term
+        self.loss += self.own * np.abs(term)
 
     def charge(self, form: Form, errors: Array) -> None:
         self.loss += dot(np.abs(form.factors), self.pick(errors[form.at]))
@@ -59,6 +71,28 @@ class Pass:
         which = np.flatnonzero(places[1] == self.node)
         which = which[np.isin(places[2, which], gates)] if len(which) else which
         return which, (np.searchsorted(gates, places[2, which]), places[0, which])
+
+    def values(self, gates: Array, default: float) -> Array:
+        """The proof's value for each of these gates and each row."""
+        values, (valued, where) = (
+            np.full((len(gates), len(self.cells)), default),
+            self._named(self.choices.places, gates),
+        )
+        values[where] = self.choices.values[valued]
+        return values
+
+    def parts(self, gates: Array) -> dict[tuple[int, int], tuple[float, float]]:
+        """By gate and row: the shares of its range between which its splits have left it."""
+        parts: dict[tuple[int, int], tuple[float, float]] = {}
+        split, (gate, row) = self._named(self.choices.splits, gates)
+        for *place, on in zip(gate.tolist(), row.tolist(), self.choices.on[split].tolist(), strict=True):
+            low, high = parts.get(key := (place[0], place[1]), (0.0, 1.0))
+            parts[key] = ((low + high) / 2, high) if on else (low, (low + high) / 2)
+        return parts
+
+    @property
+    def has_choices(self) -> bool:
+        return self.node in self.choices.places[1] or self.node in self.choices.splits[1]
 
     def relu(self, gates: Array, factors: Array, p: Interval) -> Array:
         """Factors ν with λ · ReLU(p) ≥ ν · p − loss, for the `factors` λ.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class Bounds:
         self.least = least or partial(over_box, box=self.of[0])
         # A term is rounded in a sum over one layer, in a sum over all of them, and a few times more.
         self.own = (4 * len(every.lower) + 64) * 2.0**-53
+        self._kept: dict[tuple[int, str], Any] = {}
         self.errors = [np.full_like(each.lower, np.inf) for each in self.of]
 
     @classmethod
@@ -86,7 +88,11 @@ class Bounds:
         self.errors[node] = error
         return Interval(y.lower - error, y.upper + error) if layer.roundings else y
 
+    def _forget_after(self, node: int) -> None:
+        self._kept = {key: value for key, value in self._kept.items() if key[0] <= node}
+
     def _narrow(self, node: int, to: Interval) -> None:
+        self._forget_after(node)
         lower, upper = self.of[node]
         np.maximum(lower, to.lower, out=lower)
         np.minimum(upper, to.upper, out=upper)
@@ -118,7 +124,7 @@ class Bounds:
 
         With `stop`, the nodes up to that one are left to their intervals.
         """
-        back, forms = Pass(cells, self.own, choices), {node: form}
+        back, forms = Pass(cells, self.own, choices, self._kept), {node: form}
         for back.node in range(node, 0, -1):
             if back.node in forms and back.node <= stop:
                 over_box(forms.pop(back.node), back, self.of[back.node])
@@ -156,3 +162,4 @@ class Bounds:
             bound, _ = self.minimum(node, form, cell, choices.of_rows(rows, len(cells)))
             end[neuron, cell] = sign * np.maximum(sign * end[neuron, cell], bound)
         self.fresh = node
+        self._forget_after(node)

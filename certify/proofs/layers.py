@@ -22,6 +22,11 @@ class Layer:
     def forward(self, *x: Array) -> Array:
         raise NotImplementedError
 
+    @property
+    def own(self) -> float:
+        """The share that float64 may lose of a relaxation's terms and their sum, where those can exceed `size`."""
+        return (prod(self.shape) + 64) * 2.0**-52
+
     def interval(self, *x: Interval) -> Interval:
         return Interval(self.forward(*(each.lower for each in x)), self.forward(*(each.upper for each in x)))
 

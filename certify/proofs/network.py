@@ -14,7 +14,9 @@ from onnx import helper, numpy_helper
 
 from certlight.certify.proofs import NoEvidenceError, require
 from certlight.certify.proofs.bounds import check_fits
+from certlight.certify.proofs.curves import FUNCTIONS, Curve, Function, power
 from certlight.certify.proofs.layers import Conv, Dense, Layer, MaxMin, Rectify, Select, Sum, WindowMax
+from certlight.certify.proofs.products import MatMul, Product, Softmax
 from certlight.certify.proofs.values import Array
 
 DOMAIN = "certlight"
@@ -39,6 +41,7 @@ def read_network(content: bytes) -> Network:
     require(not any(each.external_data for each in model.graph.initializer), "the network has weights in other files")
     constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
     require(all(each.dtype in (np.float64, np.int64) for each in constants.values()), "a weight has the wrong type")
+    require({each.version for each in model.opset_import if each.domain != DOMAIN} == {18}, "the opset is not 18")
     (first,), (last,) = model.graph.input, model.graph.output
     layers: list[Layer] = [Sum(tuple(side.dim_value for side in first.type.tensor_type.shape.dim)[1:])]
     numbers, neurons = {first.name: 0}, 0
@@ -47,7 +50,10 @@ def read_network(content: bytes) -> Network:
         if (build := _BUILDERS.get((node.domain, node.op_type))) is None:
             raise NoEvidenceError(f"there is no rule for the operation {node.op_type[:40]!r}")
         inputs = [numbers[name] for name in node.input if name not in constants]
-        require(inputs == [numbers.get(name) for name in node.input[: 1 + (build is _sum)]], "a weight is no constant")
+        require(
+            inputs == [numbers.get(name) for name in node.input[: 1 + (build in (_sum, _product, _matmul))]],
+            "a weight is no constant",
+        )
         weights = (constants[name] for name in node.input[len(inputs) :])
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         require(attributes.get("joined", 0) >= 0 and node.output[0] not in numbers, "the network is malformed")
@@ -106,6 +112,39 @@ def _interpolation(shape: Shape, weight: Array, bias: Array) -> Layer:
     return layer
 
 
+def _moments(shape: Shape, weight: Array, bias: Array) -> Layer:
+    """A step of layer norm. A run may find the variance as E[x²] − E[x]², so an input of weight 0 counts in full."""
+    layer = _dense(shape, weight, bias)
+    layer.magnitudes = np.where(weight == 0, 1, layer.magnitudes)
+    layer.long_sums, layer.roundings = False, 4 * shape[-1] + 32
+    return layer
+
+
+def _curve(function: Function) -> Callable[[Shape], Layer]:
+    return lambda shape: Curve(shape, function, 32)
+
+
+def _power(shape: Shape, exponent: Array) -> Layer:
+    require(0 < abs(p := exponent.item()) <= 64 and p != 1, "an exponent is out of range")
+    return Curve(shape, power(p), 32 + (int(abs(p)) if 2 * p % 1 == 0 else 128))
+
+
+def _product(first: Shape, second: Shape) -> Layer:
+    require(first == second, "a product's inputs differ in shape")
+    return Product(first)
+
+
+def _matmul(first: Shape, second: Shape) -> Layer:
+    (groups, rows, terms), (*inner, columns) = first, second
+    require(inner == [groups, terms], "a matrix does not fit its input")
+    return MatMul((groups, rows, columns), terms)
+
+
+def _softmax(shape: Shape) -> Layer:
+    check_fits(16 * prod(shape) * shape[-1])
+    return Softmax(shape)
+
+
 def _conv(shape: Shape, weight: Array, bias: Array, strides: Shape, pads: Shape, dilations: Shape, group: int) -> Layer:
     (channels, *image), (outputs, inputs, *kernel) = shape, weight.shape
     fits = channels == group * inputs and outputs % group == 0 and pads[:2] == pads[2:]
@@ -153,4 +192,10 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Layer]] = {
     (DOMAIN, "Rectify"): _rectify,
     (DOMAIN, "MaxMin"): _max_min,
     (DOMAIN, "WindowMax"): _window_max,
+    (DOMAIN, "Moments"): _moments,
+    ("", "Pow"): _power,
+    ("", "Mul"): _product,
+    ("", "MatMul"): _matmul,
+    ("", "Softmax"): _softmax,
+    **{(DOMAIN * (name in functions()), name): _curve(function) for name, function in FUNCTIONS.items()},
 }

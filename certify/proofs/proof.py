@@ -91,7 +91,7 @@ class Replay:
         require(0 < node <= self.root.last, "a step names no node of the network")
         if self._batch:
             return self._batch[0]
-        self._covered.clear()  # the gates of a max pool depend on the bounds
+        self._covered.clear()  # the gates of a max pool and of a curve depend on the bounds
         return self.root
 
     def _refresh(self, through: int) -> None:

@@ -28,7 +28,8 @@ def has_few_inputs(problem: Problem) -> bool:
 
 def carries_forward(problem: Problem) -> bool:
     """Whether input splits with forward bounds beat any backward pass to the hidden neurons."""
-    return problem.graph.neurons > MANY_NEURONS and problem.region.fills_box and problem.free_inputs <= FORWARD_INPUTS
+    large = problem.graph.neurons > MANY_NEURONS and problem.graph.encodable  # smooth operations have no tubes
+    return large and problem.region.fills_box and problem.free_inputs <= FORWARD_INPUTS
 
 
 class _Pairs(NamedTuple):

@@ -34,7 +34,7 @@ class ReluSplitter(Splitter):
     def __init__(self, problem: Problem, attack: bool) -> None:
         super().__init__(problem, attack)
         self.graph, self.crown = problem.graph, problem.crown()
-        self.layers = {i: node.op for i, node in self.graph.steps() if node.op.splits}
+        self.layers = {i: node.op for i, node in self.graph.steps() if node.op.tunes}
         fitting = chunk_elements(problem.device) / self.graph.neurons
         self.size = int(max(1, min(8, 16 * fitting), min(8192, 3 * fitting)))
         self._origins: dict[int, tuple[int, int, int]] = {}  # by split: its parent's name, its node and its neuron
@@ -61,7 +61,8 @@ class ReluSplitter(Splitter):
         self._try_corners(tuned, target, upload(left[-max(4, len(left) // 16) :], gaps.device))
 
         parents, stuck = left[divisible[left]], left[~divisible[left]]
-        children = self._branch(tuned.domains.take(parents), gaps[upload(parents, gaps.device)])
+        rows = upload(parents, gaps.device)
+        children = self._branch(tuned.domains.take(parents), gaps[rows], self._next_betas(tuned, rows))
         return Expansion(closed, children, tuned.domains.take(stuck))
 
     def _tune(self, domains: Domains, target: Tensor, goal: Tensor) -> _Tuned:
@@ -118,25 +119,32 @@ class ReluSplitter(Splitter):
             form = Form(tuned.at_input.coefficients[worst], tuned.at_input.shape, samples)
             self._try(samples, target[worst], self.problem.region.minimiser(form))
 
-    def _branch(self, parents: Domains, gaps: Tensor) -> Domains:
+    def _next_betas(self, tuned: _Tuned, rows: Tensor) -> Tensor | None:
+        tunings = [tuned.tunings[i] for i in self.layers]
+        if all(each.next_beta is None for each in tunings):
+            return None
+        betas = [torch.zeros_like(each.rows) if each.next_beta is None else each.next_beta for each in tunings]
+        return self._flat(betas, tuned.estimate)[rows]
+
+    def _branch(self, parents: Domains, gaps: Tensor, betas: Tensor | None) -> Domains:
         """Two children for each parent."""
         if not parents.size:
             return parents
-        neurons = self._choose(parents, gaps)
+        neurons = self._choose(parents, gaps, betas)
         if self.problem.ledger:
             self._note_origins(parents, neurons)
-        side, parameters = _split(parents, neurons)
+        side, parameters = _split(parents, neurons, betas)
         children = self._twice(parents._replace(state=()), torch.arange(parents.size))
         return children._replace(state=(side, parameters.half()))
 
-    def _choose(self, parents: Domains, gaps: Tensor) -> Tensor:
+    def _choose(self, parents: Domains, gaps: Tensor, betas: Tensor | None) -> Tensor:
         """Filtered smart branching (De Palma et al. 2021): try the ReLUs whose chords cost the most."""
         sizes, neurons = gaps.topk(min(4, gaps.shape[1]))
         if neurons.shape[1] == 1 or self.crown.late:
             return neurons[:, 0]
         rows, _ = self._margin(parents.owner.repeat_interleave(2), parents.lower.argmin(1).repeat_interleave(2))
         form, last = rows.to(torch.float32), self.graph.last
-        tried = [self.crown.minimum(last, form, self._tunings(*_split(parents, neuron))) for neuron in neurons.T]
+        tried = [self.crown.minimum(last, form, self._tunings(*_split(parents, neuron, betas))) for neuron in neurons.T]
         gains = torch.stack(tried).view(len(tried), -1, 2).sum(2).T
         scores = torch.where(sizes > 0, gains.nan_to_num(-1e30, 1e30, -1e30), -inf)
         return neurons.gather(1, scores.argmax(1, keepdim=True))[:, 0]
@@ -164,11 +172,16 @@ class ReluSplitter(Splitter):
         return torch.cat([like.new_zeros(len(like), 0, dtype=torch.float32), *(part.flatten(1) for part in layers)], 1)
 
 
-def _split(parents: Domains, neuron: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row twice: with its `neuron` off, and on. That neuron's α gives way to a β of 0."""
+def _split(parents: Domains, neuron: Tensor, betas: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row twice: with its `neuron` off, and on. That neuron's α gives way to its β from `betas`, or to 0.
+
+    A smooth neuron can be split again, and the size of its side then numbers the part that was halved.
+    """
     side, parameters = (part.repeat_interleave(2, 0) for part in parents.state)
-    index, signs = (
-        neuron.repeat_interleave(2)[:, None],
-        upload([-1, 1], side.device, side.dtype).repeat(len(neuron))[:, None],
+    index, signs = neuron.repeat_interleave(2)[:, None], upload([-1, 1], side.device, side.dtype).repeat(len(neuron))
+    before = side.gather(1, index)
+    part = (2 * before.abs() + (before > 0)).clamp(min=1)
+    beta = (
+        parameters.new_zeros(index.shape) if betas is None else betas.gather(1, neuron[:, None]).repeat_interleave(2, 0)
     )
-    return side.scatter_(1, index, signs), parameters.scatter_(1, index, 0)
+    return side.scatter_(1, index, signs[:, None] * part), parameters.scatter_(1, index, beta)

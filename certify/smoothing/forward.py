@@ -27,7 +27,7 @@ class Forward:
     """The logits of `model` on each image plus each draw: `forward(forward.centres(x), forward.offsets(noise))`.
 
     A leading affine layer is applied to images and to noise apart, since W(x + δ) + b = (Wx + b) + Wδ. So noise that
-    is shared passes through it once. A network that does not lower to the graph runs its own forward.
+    is shared passes through it once. A network that is not piecewise linear runs its own forward.
 
     Attributes:
         batch_size: Noisy inputs in one pass.
@@ -48,9 +48,9 @@ class Forward:
             raise InputError("the network is so sensitive to rounding that torch and ONNX Runtime disagree on it")
 
         self._use_module(model, x)
-        if self._dtype == torch.float32:
+        if self._dtype == torch.float32 and (graph := _piecewise_linear(model, x)):
             with suppress(InputError):
-                graph_width = self._use_graph(lower(model, x), x)
+                graph_width = self._use_graph(graph, x)
                 actual = self._tail(self._inputs(self.centres(x), self.offsets(delta)[None]))
                 if _close(actual, expected, 1e-4):
                     width = graph_width
@@ -112,6 +112,14 @@ class Forward:
 
 def _close(logits: Tensor, expected: Tensor, share: float) -> bool:
     return bool((logits - expected).abs().max() <= share * expected.abs().max())
+
+
+def _piecewise_linear(model: nn.Module, x: Tensor) -> Graph | None:
+    """The graph has attention and layer norm in parts, which are slower than torch's own."""
+    with suppress(InputError):
+        graph = lower(model, x)
+        return graph if graph.encodable else None
+    return None
 
 
 def _probe(model: nn.Module, x: Tensor) -> tuple[Tensor, int]:

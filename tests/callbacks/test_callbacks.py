@@ -220,7 +220,7 @@ class NoForward(Threshold):
 @pytest.mark.parametrize(
     ("model", "callback", "validation", "options", "message"),
     [
-        (Threshold(nn.GELU()), exact, loader(), {"check_val_every_n_epoch": 5}, r"net\.2.*GELU"),
+        (Threshold(nn.Softshrink()), exact, loader(), {"check_val_every_n_epoch": 5}, r"net\.2.*Softshrink"),
         (Threshold(), exact, None, {}, "validation"),
         (Threshold(), smoothing, loader(), {"limit_val_batches": 0}, "validation"),
         (Threshold(), smoothing, loader(X[:0], Y[:0]), {}, "empty"),

@@ -62,16 +62,20 @@ def units_over_decades(weight):
 STYLES = (decayed, pruned, duplicated, over_decades, units_over_decades)
 
 
-def mlp(inputs, widths):
+BENT = (nn.ReLU, nn.ReLU, nn.ReLU, lambda: nn.LeakyReLU(0.1))
+SMOOTH = (nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU, nn.ELU, nn.Softplus, nn.Mish, nn.ReLU, lambda: zoo.Call(torch.sin))
+
+
+def mlp(inputs, widths, activations):
     layers = []
     for before, after in zip([inputs, *widths], widths, strict=False):
-        layers += [nn.Linear(before, after), random.choice([nn.ReLU(), nn.ReLU(), nn.ReLU(), nn.LeakyReLU(0.1)])]
+        layers += [nn.Linear(before, after), random.choice(activations)()]
     return nn.Sequential(*layers, nn.Linear([inputs, *widths][-1], 3))
 
 
 def draw_network(seed):
     """A name, a model, the shape of its inputs, and an ℓ∞ radius at which some of its units are unstable."""
-    kind = random.choices(["layer", "composed", "tiny", "mlp"], [4, 1, 2, 4])[0]
+    kind = random.choices(["layer", "composed", "tiny", "mlp", "smooth"], [4, 1, 2, 4, 2])[0]
     if kind == "layer":
         kind = random.choice(sorted(zoo.LAYERS))
         model, shape, eps = zoo.network(kind), zoo.SHAPE, 10 ** random.uniform(-3.5, -1.7)
@@ -79,7 +83,9 @@ def draw_network(seed):
         model, shape, eps = zoo.random_network(seed), zoo.SHAPE, 10 ** random.uniform(-3.5, -1.7)
     else:
         inputs, most = (random.randint(1, 4), 5) if kind == "tiny" else (random.choice([2, 8, 20, 60]), 24)
-        model = mlp(inputs, [random.randint(2, most) for _ in range(random.randint(0, 3))])
+        model = mlp(
+            inputs, [random.randint(2, most) for _ in range(random.randint(0, 3))], SMOOTH if kind == "smooth" else BENT
+        )
         shape, eps = (inputs,), 10 ** random.uniform(-2, -0.5)
     torch.manual_seed(seed)
     for style in random.sample(STYLES, random.randint(0, 2)):

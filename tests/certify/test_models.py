@@ -2,6 +2,7 @@
 
 import gzip
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,15 +86,25 @@ def test_endings_of_an_onnx_file(tmp_path, end):
         (lambda z, h: (z, 2 * h), r"0: \(1, 2\), 1: \(1, 3\).*key logits"),
         (lambda z, _: (z, z.amax(1)), "is not clear"),
         (lambda z, _: z.softmax(1, torch.float16), "Ending uses softmax"),
-        (lambda z, _: z.softmax(0), "softmax"),
-        (lambda z, _: -z.softmax(1), "softmax"),
-        (lambda z, _: z.softmax(1).neg_(), "softmax"),
-        (lambda z, _: z.sigmoid(), "sigmoid"),
     ],
 )
 def test_an_ending_that_may_change_the_class_is_refused(end, message):
     with pytest.raises(InputError, match=message):
         Verifier(0.1)(Ending(end), X, Y)
+
+
+@pytest.mark.parametrize(
+    ("end", "verdict"),
+    [
+        (lambda z, _: z.softmax(0), "unknown"),  # all are 1
+        (lambda z, _: -z.softmax(1), "misclassified"),
+        (lambda z, _: z.softmax(1).neg_(), "misclassified"),
+        (lambda z, _: (z + 40).sigmoid(), "unknown"),  # in float32 both are 1
+        (lambda z, _: z.sigmoid(), "certified"),
+    ],
+)
+def test_any_other_squash_is_bounded_with_the_rest(end, verdict):
+    assert Verifier(0.1, timeout=0.5)(Ending(end), X[:1], Y[:1])[0].verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -113,8 +124,8 @@ def test_logits_that_a_softmax_rounds_to_a_tie_are_not_certified(certifier):
 
 
 def test_a_specification_of_outputs_keeps_the_softmax():
-    with pytest.raises(InputError, match="softmax"):
-        certlight.bounds(Ending(ENDS["softmax"]), X, X)
+    lower, upper = certlight.bounds(model := Ending(ENDS["softmax"]), X, X)
+    assert (lower <= model(X)).all() and (model(X) <= upper).all() and (upper - lower).max() < 1e-4
 
 
 @pytest.mark.parametrize("as_onnx", [False, True])
@@ -158,7 +169,7 @@ def test_a_column_with_no_batch_axis(tmp_path, operator, w):
 
 @pytest.mark.parametrize("shape", [(None, 2), (1, 2), (7, 2), (None, None)])
 def test_smoothing_takes_what_only_onnx_runtime_can_run(tmp_path, shape):
-    nodes = [node("Tanh", ["x"], ["a"]), node("MatMul", ["a", "w"], ["b"]), node("Softmax", ["b"], ["y"])]
+    nodes = [node("Atan", ["x"], ["a"]), node("MatMul", ["a", "w"], ["b"]), node("Softmax", ["b"], ["y"])]
     model = save(tmp_path, nodes if shape[1] else nodes[:1], shape, ["y" if shape[1] else "a"], w=EYE)
     (record,) = Smoothing(0.25, n=1000)(model, X[:1], Y[:1])
     assert 0.35 < record.radius < 0.7 / 2**0.5
@@ -170,8 +181,9 @@ def test_smoothing_takes_what_only_onnx_runtime_can_run(tmp_path, shape):
 def test_an_ending_that_can_round_to_a_tie_is_not_left_out(tmp_path, cast):
     last = [node("Softmax", ["z"], ["p"]), node("Cast", ["p"], ["h"], to=10), node("Cast", ["h"], ["y"], to=1)]
     nodes = [node("Add", ["x", "b"], ["z"]), *(last if cast else [node("Sigmoid", ["z"], ["y"])])]
-    with pytest.raises(InputError, match="not supported"):
-        Verifier(0.1)(save(tmp_path, nodes, (1, 2), b=np.float32([-40, 40])), X, Y)
+    model = save(tmp_path, nodes, (1, 2), b=np.float32([40, 40]))
+    with pytest.raises(InputError, match="not supported") if cast else nullcontext():
+        assert Verifier(0.1, timeout=0.5)(model, X[:1], Y[:1])[0].verdict == "unknown"
 
 
 def test_several_outputs(tmp_path):

@@ -34,6 +34,10 @@ class Tuning:
 
     parameters: Tensor | None = None
     side: Tensor | None = None
+    signed: bool = False  # a split confines a neuron from both ends, so β may have either sign
+    next_beta: Tensor | None = (
+        None  # with which a split of each neuron would keep the latest pass's bound; by default 0
+    )
     form: Form | None = None  # over the layer's outputs, in the latest pass
     lines: dict[torch.dtype, Relaxation] = field(default_factory=dict)  # the relaxation, lined up with that form
 
@@ -50,7 +54,22 @@ class Tuning:
             return values, values
         if dtype == torch.float64:
             values = values.bfloat16().double()  # so that a proof is short
-        return values.clamp(0, 1), values.clamp(min=0)
+        return values.clamp(0, 1), values if self.signed else values.clamp(min=0)
+
+    def started_at(self, alpha: float, form: Form) -> tuple[Tensor, Tensor]:
+        """The parameters for a pass of `form`, which are made on first use."""
+        self.form = form
+        if self.parameters is None:
+            self.parameters = torch.full_like(form.coefficients, alpha).requires_grad_()
+        return self.alpha_and_beta(form.coefficients.dtype)
+
+    def other_than(self, default: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, neurons and values of each β, and of each α that matters and is not the `default`."""
+        assert self.form
+        (alpha, beta), split = self.alpha_and_beta(torch.float64), self.side is not None and self.side != 0
+        values = torch.where(split, beta, alpha) if isinstance(split, Tensor) else alpha
+        rows, places = (((alpha != default) & (self.rows != 0)) | split).flatten(1).nonzero().unbind(1)
+        return rows, self.form.neurons(rows, places), values.flatten(1)[rows, places].float()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,7 +80,8 @@ class Op(ABC):
         affine: Its linear bounds are exact.
         copies: It only gives its input another shape.
         mixes: It adds up several neurons, so that intervals lose sight of how its outputs depend on each other.
-        splits: Branching can fix the sign of each of its inputs, through `Tuning.side`.
+        tunes: It has a parameter for each output, which branching hands down from a subproblem to its children.
+        splits: Branching can also confine each of its inputs to one side of a point, through `Tuning.side`.
         encodable: It has `encode` and `spelling`, so that solvers can decide it.
     """
 
@@ -72,6 +92,7 @@ class Op(ABC):
     affine: ClassVar[bool] = False
     copies: ClassVar[bool] = False
     mixes: ClassVar[bool] = False
+    tunes: ClassVar[bool] = False
     splits: ClassVar[bool] = False
     encodable: ClassVar[bool] = False
 
@@ -111,8 +132,8 @@ class Op(ABC):
         return self.undecided(x).flatten(1).sum(1)
 
     def gaps(self, tuning: Tuning) -> Tensor:
-        """If it `splits`: how much of the latest pass's bound each neuron's relaxation gave away."""
-        raise NotImplementedError
+        """If it `tunes`: how much of the latest pass's bound a split of each neuron might win back."""
+        return torch.zeros_like(tuning.rows)
 
     def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor] | None:
         """For a proof: the rows, neurons and values of the parameters that mattered in the latest float64 pass."""
@@ -126,6 +147,11 @@ class Op(ABC):
     @abstractmethod
     def roundoffs(self) -> int:
         """How often a run may round one term. With 0, both `forward` and `interval` are exact in any precision."""
+
+    @property
+    def own_error(self) -> float:
+        """The share that float64 may lose of a relaxation's terms and their sum, where those can exceed `size`."""
+        return (prod(self.shape) + prod(self.in_shape) + 64) * 2.0**-52
 
     def float32_error(self, size: Tensor, y: Interval, *x: Interval) -> Tensor:
         """How far a float32 run can be from the exact output, which lies in `y`, for inputs in `x`."""
@@ -178,6 +204,11 @@ class Op(ABC):
     def float32(self) -> Self:
         """The copy that searches use. It is kept, and with it whatever that caches."""
         return self.to(None, torch.float32)
+
+
+def huge(like: Tensor) -> float:
+    """Stands for ∞ in bounds. A value this large could overflow, so nothing is certified while any size is."""
+    return min(2.0**140, torch.finfo(like.dtype).max)
 
 
 def gamma(roundoffs: int) -> float:

@@ -39,7 +39,7 @@ class ReLU(Monotone):
 
     slope: float = 0.0
 
-    splits = encodable = True
+    tunes = splits = encodable = True
 
     def forward(self, *x: Tensor) -> Tensor:
         return F.leaky_relu(x[0], self.slope) if self.slope else x[0].relu()

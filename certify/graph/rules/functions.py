@@ -1,6 +1,6 @@
 """The rules for layers, arithmetic and rearrangements."""
 
-from math import prod
+from math import isfinite, log, prod
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from certlight.certify.errors import UnsupportedError
 from certlight.certify.graph.builder import Builder, Value
-from certlight.certify.graph.ops import Add, Conv, Dense, MaxPool, ReLU
+from certlight.certify.graph.ops import Add, Conv, Curve, Dense, MatMul, MaxPool, Product, ReLU
 from certlight.certify.graph.rules import RULES, Rule, rule
 from certlight.certify.graph.values import Shape
 
@@ -113,7 +113,7 @@ def absolute(b: Builder, size: Shape, /, input: Value) -> Value:
 
 @rule("linear")
 def linear(b: Builder, size: Shape, /, input: Any, weight: Any, bias: Any = None) -> Value:
-    if not isinstance(input, Value) or isinstance(bias, Value):
+    if not isinstance(input, Value) or isinstance(bias, Value) or isinstance(weight, Value):
         product = matmul(
             b, size, input, b.gather(weight, b.numbers(weight).t()) if isinstance(weight, Value) else weight.t()
         )
@@ -123,8 +123,20 @@ def linear(b: Builder, size: Shape, /, input: Any, weight: Any, bias: Any = None
     return Value(b.add(Dense, [input], (*input.size[:-1], len(weight)), weight=weight, bias=bias).node, size)
 
 
-@rule("matmul mm __matmul__")
+def _matmul_of_two(b: Builder, size: Shape, first: Value, second: Value) -> Value:
+    left, right = b.numbers(first), b.numbers(second)
+    left, right = left[None] if left.dim() == 1 else left, right[:, None] if right.dim() == 1 else right
+    stack = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (each.expand(*stack, -1, -1).reshape(1, -1, *each.shape[-2:]) for each in (left, right))
+    return Value(
+        b.add(MatMul, [b.gather(first, left), b.gather(second, right)], (*left.shape[:3], right.shape[3])).node, size
+    )
+
+
+@rule("matmul mm bmm __matmul__")
 def matmul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    if isinstance(input, Value) and isinstance(other, Value):
+        return _matmul_of_two(b, size, input, other)
     matrix = b.constant(other if isinstance(input, Value) else input)
     if matrix.dim() == 1 and isinstance(input, Value):
         return linear(b, size, input, matrix)
@@ -308,7 +320,26 @@ def rsub(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
 @rule("mul multiply __mul__ __rmul__ __imul__")
 def mul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
     x, factor = (input, other) if isinstance(input, Value) else (other, input)
-    return b.scale(b.broadcast(x, size), factor)
+    if not isinstance(factor, Value):
+        return b.scale(b.broadcast(x, size), factor)
+    return (
+        power(b, size, x, 2) if x == factor else b.add(Product, [b.broadcast(x, size), b.broadcast(factor, size)], size)
+    )
+
+
+@rule("pow __pow__ __ipow__")
+def power(b: Builder, size: Shape, /, input: Any, exponent: Any) -> Value:
+    if not isinstance(input, Value):
+        return b.add(Curve, [b.scale(b.broadcast(exponent, size), log(float(input)))], size, name="Exp")
+    if not (isfinite(exponent := float(exponent)) and 0 < abs(exponent) <= 64):
+        raise UnsupportedError("with an exponent of 0, or beyond ±64")
+    x = b.broadcast(input, size)
+    return x if exponent == 1 else b.add(Curve, [x], size, name="Pow", exponent=exponent)
+
+
+@rule("__rpow__")
+def rpow(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    return power(b, size, other, input)
 
 
 @rule("addcmul")
@@ -320,7 +351,12 @@ def addcmul(b: Builder, size: Shape, /, input: Any, tensor1: Any, tensor2: Any) 
 def div(b: Builder, size: Shape, /, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
         raise UnsupportedError("with rounding")
-    return mul(b, size, input, 1 / b.constant(other))
+    return mul(b, size, input, power(b, other.size, other, -1) if isinstance(other, Value) else 1 / b.constant(other))
+
+
+@rule("__rdiv__ __rtruediv__")
+def rdiv(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
+    return div(b, size, other, input)
 
 
 @rule("neg negative __neg__")

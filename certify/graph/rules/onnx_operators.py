@@ -1,6 +1,7 @@
 """ONNX operators as torch calls, which the tracer then lowers.
 
-Each takes the node's attributes, with the number of its `outputs` and the file's fixed `batch`, and then its inputs.
+Each takes the node's attributes, with the number of its `outputs` and the file's `opset` and fixed `batch`, and then
+its inputs.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from certlight.certify.graph.rules import OPERATORS
 Attributes = dict[str, Any]
 
 
-def _float32(default: float) -> float:
+def float32(default: float) -> float:
     """An attribute is a float32, also when it is left at its default."""
     return float(torch.tensor(default, dtype=torch.float32))
 
@@ -172,7 +173,7 @@ def clip(a: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 
 def batch_norm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    eps = a.get("epsilon", _float32(1e-5))
+    eps = a.get("epsilon", float32(1e-5))
     return F.batch_norm(x, mean, variance, weight, bias, bool(a.get("training_mode")), eps=eps)
 
 
@@ -234,7 +235,7 @@ OPERATORS |= {
     ),
     "GlobalMaxPool": lambda a, x: x.amax(list(range(2, x.dim())), True),
     "Identity": lambda a, x: x,
-    "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", _float32(0.01))),
+    "LeakyRelu": lambda a, x: F.leaky_relu(x, a.get("alpha", float32(0.01))),
     "LinearClassifier": lambda a, x: (None, linear_model(a, x)),  # its label has no rule
     "LinearRegressor": linear_model,
     "MatMul": lambda a, x, y: x @ y,

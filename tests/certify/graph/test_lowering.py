@@ -150,27 +150,27 @@ def assigned(x):
 
 def swallowing(x):
     try:
-        return x + (x - 100).relu().tanh()
+        return x + (x - 100).relu().floor()
     except ValueError:
         return x
 
 
 REFUSED = {
-    r"layer '1' \(Sigmoid\) uses sigmoid": nn.Sigmoid,
-    "tanh": nn.Tanh,
-    "gelu": nn.GELU,
-    "log_softmax": lambda: nn.LogSoftmax(1),
-    "layer_norm": lambda: nn.LayerNorm(6),
+    r"layer '1' \(Softshrink\) uses softshrink": nn.Softshrink,
+    "group_norm": lambda: nn.GroupNorm(2, 4),
+    "softplus with a threshold": lambda: nn.Softplus(threshold=3),
+    "pow with an exponent of 0": lambda: Call(lambda x: x**0),
+    "pow with these arguments": lambda: Call(lambda x: x**x),
+    "attention with dropout, grouped queries, or a mask": lambda: Call(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True)
+    ),
     "interpolate in mode bicubic": lambda: nn.Upsample(scale_factor=2, mode="bicubic"),
     "leaky_relu with a slope": lambda: nn.LeakyReLU(-0.5),
     "batch_norm without running statistics": lambda: nn.BatchNorm2d(4, track_running_stats=False),
     "adaptive_avg_pool2d to a size": lambda: nn.AdaptiveAvgPool2d(4),
     "only padding": lambda: nn.MaxPool2d(2, 1, 1, dilation=7),
     "dropout that stays on": lambda: Call(F.dropout),
-    "mul with an operand that depends on the input": lambda: Call(lambda x: x * x),
-    "div with an operand that depends on the input": lambda: Call(lambda x: torch.ones(()) / x),
     "div with rounding": lambda: Call(lambda x: x.div(0.5, rounding_mode="floor")),
-    "matmul with an operand": lambda: Call(lambda x: x @ x.mT),
     "conv2d with an operand": lambda: Call(lambda x: F.conv2d(x, x)),
     "sort of more than two": lambda: Call(lambda x: x.sort(-1)[0]),
     "on an index that depends on the input": lambda: Call(lambda x: x + x.max(1, keepdim=True)[1]),
@@ -186,7 +186,7 @@ REFUSED = {
     "must return one tensor": lambda: Call(lambda x: torch.ones(1, 2)),
     "returns a tuple": lambda: Call(lambda x: (x, x)),
     "TorchScript": lambda: torch.jit.script(nn.ReLU()),
-    "uses tanh": lambda: Call(swallowing),
+    "uses floor": lambda: Call(swallowing),
 }
 
 

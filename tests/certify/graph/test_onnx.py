@@ -59,7 +59,7 @@ def assert_as_the_runtime(path):
     return model
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.LAYERS if name != "average pool divisor"])
+@pytest.mark.parametrize("name", [name for name in zoo.LAYERS if name not in ("average pool divisor", "rms norm")])
 def test_every_layer_from_the_older_exporter(name, tmp_path):
     model = zoo.network(name)
     expected = model(zoo.wide())
@@ -204,9 +204,9 @@ def branch():
 
 
 REFUSED = {
-    r"Sigmoid \(node 'gate'\)": [node("Sigmoid", ["x"], ["y"], name="gate")],
-    "Softmax": [node("Softmax", ["x"], ["y"])],
-    "Mul.*depends on the input": [node("Mul", ["x", "x"], ["y"])],
+    r"Floor \(node 'gate'\)": [node("Floor", ["x"], ["y"], name="gate")],
+    "Hardmax": [node("Hardmax", ["x"], ["y"])],
+    "Pow.*with these arguments": [node("Pow", ["x", "x"], ["y"])],
     "LeakyRelu.*slope": [node("LeakyRelu", ["x"], ["y"], alpha=2.0)],
     "Relu is not": [node("Relu", ["x"], ["y"], domain="mine")],
     "RandomNormal": [node("RandomNormal", [], ["r"], shape=[6], scale=1e-9), node("Add", ["x", "r"], ["y"])],
@@ -274,11 +274,7 @@ def test_every_reference_file():
     paths = sorted(Path(os.environ["CERTLIGHT_DATA"]).rglob("*.onnx"))
     assert paths
     for path in paths:
-        if "SIGMOID" in path.name:
-            with pytest.raises(UnsupportedError, match="operator Sigmoid"):
-                assert_as_the_runtime(path)
-        else:
-            assert_as_the_runtime(path)
+        assert_as_the_runtime(path)
 
 
 ONES = torch.ones(1, 1, 4, 4, dtype=torch.float64)

@@ -236,6 +236,39 @@ LAYERS: dict[str, Callable[[], nn.Module]] = MAXMIN | {
     "subclasses": lambda: nn.Sequential(Doubled(6, 6), NotReLU()),
     "autograd function": lambda: Call(Halved.apply),
 }
+SMOOTH = {
+    "sigmoid": nn.Sigmoid,
+    "tanh in place": lambda: Call(lambda x: (3 * x).tanh_()),
+    "erf": lambda: Call(torch.erf),
+    "gelu": nn.GELU,
+    "gelu by tanh": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
+    "elu": lambda: nn.Sequential(nn.ELU(), nn.ELU(1.5)),
+    "selu": nn.SELU,
+    "softplus": lambda: nn.Sequential(nn.Softplus(), nn.Softplus(2), nn.LogSigmoid()),
+    "mish": nn.Mish,
+    "hardswish": lambda: Call(lambda x: F.hardswish(4 * x) + F.hardsigmoid(4 * x)),
+    "exp and log": lambda: Call(lambda x: (x.tanh().exp() + 0.5).log()),
+    "roots": lambda: Call(lambda x: (x.sigmoid() + 0.1).sqrt() + (x.sigmoid() + 0.1).rsqrt() + (x.tanh() + 2) ** 1.3),
+    "powers": lambda: Call(lambda x: x * x + (x / 4) ** 3 + 1.5 ** x.tanh()),
+    "quotients": lambda: Call(lambda x: x / (x[:, :1].sigmoid() + 0.5) + 2 / (x.tanh() - 3)),
+    "waves": lambda: Call(lambda x: (4 * x).sin() + (9 * x).cos()),
+    "product": lambda: Call(lambda x, layer: x * layer(x), conv()),
+    "gate": lambda: Call(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()),
+    "matmul of two": lambda: Call(lambda x: x[:, :1] @ x.transpose(2, 3)[..., :2] / 4),
+    "softmax": lambda: Call(lambda x: x.softmax(1) + (x / 64).log_softmax(-1)),
+    "layer norm": lambda: nn.Sequential(Call(lambda x, c: x + 3 * c, (6,)), nn.LayerNorm(6)),
+    "rms norm": lambda: Call(lambda x, c: F.rms_norm(x + 3 * c, (7, 6), eps=1e-3), (7, 6)),
+    "attention": lambda: Call(lambda x, mask: F.scaled_dot_product_attention(x, x.flip(1), x, mask.detach()), (7, 7)),
+    "multi-head attention": lambda: Call(
+        lambda x, layer: layer(*[x.flatten(2).transpose(1, 2)[:, :5]] * 3)[0],
+        nn.MultiheadAttention(4, 2, batch_first=True),
+    ),
+    "transformer": lambda: Call(
+        lambda x, layer, c: layer(x[:, 0] + 3 * c), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), (7, 6)
+    ),
+}
+LAYERS |= SMOOTH
 
 
 def _finished(layers):

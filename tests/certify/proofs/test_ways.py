@@ -173,7 +173,7 @@ def test_what_has_no_rule_is_said_to_be_unchecked(tmp_path):
     certlight.Verifier(0.1, method="smt")(model, x, [0], proofs=tmp_path / "smt")
     certlight.Verifier(0.1)(model, x, [0], proofs=tmp_path / "operation")
     network = onnx.load(path := tmp_path / "operation/proofs/exact.onnx")
-    network.graph.node[0].op_type = "Sigmoid"
+    network.graph.node[0].op_type = "Floor"
     onnx.save(network, path)
     certlight.Verifier(0.1)(model, x, [0], proofs=tmp_path / "setting")
     summary = json.loads((path := tmp_path / "setting/summary.json").read_text())

@@ -1,0 +1,102 @@
+"""The smooth functions of one variable. Each is its value, its slope, and the places where those turn."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certlight.certify.graph.values import Interval
+
+
+@dataclass(frozen=True)
+class Function:
+    """What lines around a function, and a bound on its rounding, need to know of it.
+
+    Attributes:
+        turns: Where the slope may be 0. Between them the function is monotone.
+        bends: Where the curvature may be 0. Between them it is convex or concave.
+        periodic: Its one turn and its one bend recur at every multiple of π.
+        steepest: A bound on the slope's magnitude.
+        defined: Whether it is smooth on all of an interval.
+        absolute: A library's error is in proportion to |f(x)| + `absolute` + `by_input` · |x|.
+    """
+
+    value: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor], Tensor]
+    turns: tuple[float, ...] = ()
+    bends: tuple[float, ...] = ()
+    periodic: bool = False
+    steepest: float = math.inf
+    defined: Callable[[Interval], Tensor] = lambda x: x.magnitude < math.inf
+    absolute: float = 1.0
+    by_input: float = 0.0
+
+    def within(self, x: Interval, places: tuple[float, ...]) -> list[Tensor]:
+        """The `turns` or the `bends`, each moved into `x`. Of periodic ones, the first three."""
+        if self.periodic:
+            first = ((x.lower.detach() - places[0]) / math.pi).ceil() * math.pi + places[0]
+            return [(first + k * math.pi).clamp(*x) for k in range(3)]
+        return [torch.full_like(x.lower, place).clamp(*x) for place in places]
+
+
+def _bell(x: Tensor) -> Tensor:
+    return (-x.square()).exp() * (2 / math.sqrt(math.pi))
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return torch.special.ndtr(x) + x * _bell(x / math.sqrt(2)) / math.sqrt(8)
+
+
+def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    k = math.sqrt(2 / math.pi)
+    t = (k * (x + 0.044715 * x**3)).tanh()
+    return (1 + t) / 2 + x * (1 - t.square()) * k * (1 + 3 * 0.044715 * x.square()) / 2
+
+
+def _silu_slope(x: Tensor) -> Tensor:
+    return x.sigmoid() * (1 + x * (-x).sigmoid())
+
+
+def _gated(value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor], turn: float, bend: float) -> Function:
+    """x times a function that rises from 0 to 1."""
+    return Function(value, slope, (turn,), (-bend, bend), steepest=1.129, absolute=0.0, by_input=1.0)
+
+
+def _wave(value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor], turn: float, bend: float) -> Function:
+    """Far out, float64 could not say where it turns."""
+    return Function(value, slope, (turn,), (bend,), periodic=True, steepest=1, defined=lambda x: x.magnitude < 1e6)
+
+
+FUNCTIONS = {
+    "Sigmoid": Function(torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid(), bends=(0,), steepest=0.25),
+    "Tanh": Function(torch.tanh, lambda x: 1 - x.tanh().square(), bends=(0,), steepest=1),
+    "Erf": Function(torch.erf, _bell, bends=(0,), steepest=1.129),
+    "Gelu": _gated(F.gelu, _gelu_slope, -0.7517915246935645, math.sqrt(2)),
+    "GeluTanh": _gated(
+        lambda x: F.gelu(x, approximate="tanh"), _gelu_tanh_slope, -0.7524614220710163, 1.4185040087908283
+    ),
+    "Silu": _gated(F.silu, _silu_slope, -1.2784645427610737, 2.3993572805154675),
+    "Elu": Function(F.elu, lambda x: x.clamp(max=0).exp(), steepest=1),
+    "Softplus": Function(lambda x: -F.logsigmoid(-x), torch.sigmoid, steepest=1),
+    "Exp": Function(torch.exp, torch.exp, absolute=2.0**-100),
+    "Log": Function(torch.log, torch.reciprocal, defined=lambda x: x.lower > 2.0**-100),
+    "Sin": _wave(torch.sin, torch.cos, math.pi / 2, 0),
+    "Cos": _wave(torch.cos, lambda x: -x.sin(), 0, math.pi / 2),
+}
+
+
+@cache
+def power(exponent: float) -> Function:
+    def defined(x: Interval) -> Tensor:
+        if exponent != int(exponent):
+            return x.lower > 2.0**-100
+        return x.magnitude < math.inf if exponent > 0 else (x.lower > 2.0**-100) | (x.upper < -(2.0**-100))
+
+    def slope(x: Tensor) -> Tensor:
+        return exponent * x ** (exponent - 1)
+
+    return Function(lambda x: x**exponent, slope, (0,), (0,), defined=defined, absolute=2.0**-100)

@@ -1,0 +1,219 @@
+"""The rules for smooth functions, normalisation and attention, from torch and from ONNX."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.builder import Builder, Value
+from certlight.certify.graph.ops import Curve, Dense, Op, Softmax
+from certlight.certify.graph.rules import OPERATORS, RULES, Rule, rule
+from certlight.certify.graph.rules.functions import add, linear, matmul, mul, neg, power, relu
+from certlight.certify.graph.rules.onnx_operators import Attributes, float32
+from certlight.certify.graph.rules.reductions import clamp, mean
+from certlight.certify.graph.values import Interval, Shape
+
+
+def _curve(name: str) -> Rule:
+    return lambda b, size, /, input, inplace=False: b.add(Curve, [input], size, name=name)
+
+
+def _power(exponent: float) -> Rule:
+    return lambda b, size, /, input: power(b, size, input, exponent)
+
+
+RULES.update({name.lower(): _curve(name) for name in ("Sigmoid", "Tanh", "Erf", "Silu", "Exp", "Log", "Sin", "Cos")})
+RULES.update(sqrt=_power(0.5), rsqrt=_power(-0.5), square=_power(2), reciprocal=_power(-1))
+
+
+@rule("gelu")
+def gelu(b: Builder, size: Shape, /, input: Value, approximate: str = "none") -> Value:
+    return b.add(Curve, [input], size, name="GeluTanh" if approximate == "tanh" else "Gelu")
+
+
+@rule("elu")
+def elu(b: Builder, size: Shape, /, input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    """With another α it has a kink, which a ReLU takes."""
+    plain = b.add(Curve, [input], size, name="Elu")
+    return plain if alpha == 1 else add(b, size, b.scale(plain, alpha), relu(b, size, input), alpha=1 - alpha)
+
+
+@rule("selu")
+def selu(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Value:
+    return b.scale(elu(b, size, input, 1.6732632423543772), 1.0507009873554805)
+
+
+@rule("softplus")
+def softplus(b: Builder, size: Shape, /, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    """Past the threshold torch returns the input, which differs by less than float32 can hold."""
+    if threshold < 20:
+        raise UnsupportedError("with a threshold under 20")
+    plain = b.add(Curve, [input if beta == 1 else b.scale(input, beta)], size, name="Softplus")
+    return plain if beta == 1 else b.scale(plain, 1 / beta)
+
+
+@rule("log_sigmoid logsigmoid")
+def log_sigmoid(b: Builder, size: Shape, /, input: Value) -> Value:
+    return neg(b, size, softplus(b, size, neg(b, size, input)))
+
+
+@rule("mish")
+def mish(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Value:
+    return mul(b, size, input, b.add(Curve, [softplus(b, size, input)], size, name="Tanh"))
+
+
+@rule("hardsigmoid")
+def hardsigmoid(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Value:
+    return clamp(b, size, b.scale(input, 1 / 6, 0.5), 0, 1)
+
+
+@rule("hardswish")
+def hardswish(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Value:
+    return mul(b, size, input, hardsigmoid(b, size, input))
+
+
+@rule("softmax")
+def softmax(b: Builder, size: Shape, /, input: Value, dim: int | None = None, *_: Any, **__: Any) -> Value:
+    if dim is None:
+        raise UnsupportedError("without dim")
+    last = b.numbers(input).movedim(dim, -1)
+    rows = b.gather(input, last.reshape(1, -1, size[dim]))
+    result = b.add(Softmax, [rows], rows.size)
+    return b.gather(result, b.numbers(result).view(last.shape).movedim(-1, dim))
+
+
+@rule("log_softmax")
+def log_softmax(b: Builder, size: Shape, /, input: Value, dim: int | None = None, *_: Any, **__: Any) -> Value:
+    return b.add(Curve, [softmax(b, size, input, dim)], size, name="Log")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Moments(Dense):
+    """A step of layer norm. A run may find the variance as E[x²] − E[x]², so an input of weight 0 counts in full."""
+
+    @cached_property
+    def _magnitudes(self) -> Tensor:
+        return torch.where(self.weight == 0, 1, self.weight.abs())
+
+    @property
+    def roundoffs(self) -> int:
+        return 4 * self.in_shape[-1] + 32
+
+    def float32_error(self, size: Tensor, y: Interval, *x: Interval) -> Tensor:
+        return Op.float32_error(self, size, y, *x)
+
+
+def _normalised(b: Builder, size: Shape, x: Value, square: Value, weight: Any, bias: Any) -> Value:
+    """`x`, in rows, over the root of each row's `square`."""
+    result = Value(mul(b, x.size, x, power(b, square.size, square, -0.5)).node, size)
+    return result if weight is None and bias is None else b.scale(result, 1.0 if weight is None else weight, bias)
+
+
+@rule("layer_norm")
+def layer_norm(
+    b: Builder,
+    size: Shape,
+    /,
+    input: Value,
+    normalized_shape: Shape,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Value:
+    n = math.prod(normalized_shape)
+    rows, share = math.prod(size) // n, torch.full((1, n), 1 / n, dtype=torch.float64)
+    centring = b.constant(torch.cat([torch.eye(n) - share, share]))  # the last output is the mean
+    centred = b.add(Moments, [Value(input.node, (1, rows, n))], (1, rows, n + 1), weight=centring)
+    squares, averaging = power(b, centred.size, centred, 2), b.constant(F.pad(share, (0, 1)))
+    variance = b.add(Moments, [squares], (1, rows, 1), weight=averaging, bias=b.constant([eps]))
+    return _normalised(b, size, b.gather(centred, b.numbers(centred)[..., :n]), variance, weight, bias)
+
+
+@rule("rms_norm")
+def rms_norm(
+    b: Builder, size: Shape, /, input: Value, normalized_shape: Shape, weight: Any = None, eps: float | None = None
+) -> Value:
+    x = Value(input.node, (1, math.prod(size) // math.prod(normalized_shape), math.prod(normalized_shape)))
+    square = mean(b, (*x.size[:2], 1), power(b, x.size, x, 2), -1)
+    return _normalised(b, size, x, b.scale(square, shift=2.0**-23 if eps is None else eps), weight, None)
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    b: Builder,
+    size: Shape,
+    /,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    masked = attn_mask is not None and not (attn_mask.is_floating_point() and attn_mask.isfinite().all())
+    if masked or is_causal or dropout_p or enable_gqa:
+        raise UnsupportedError("with dropout, grouped queries, or a mask other than finite numbers to add")
+    pairs = (*size[:-1], key.size[-2])
+    scores = matmul(b, pairs, query, b.gather(key, b.numbers(key).mT) if isinstance(key, Value) else key.mT)
+    scores = b.scale(scores, query.size[-1] ** -0.5 if scale is None else scale)
+    scores = scores if attn_mask is None else add(b, pairs, scores, attn_mask)
+    return matmul(b, size, softmax(b, pairs, scores, -1), value)
+
+
+@rule("multi_head_attention_forward")
+def multi_head_attention(b: Builder, size: Shape, /, *args: Any, **named: Any) -> Value:
+    """As `nn.MultiheadAttention` calls it: on (length, 1, width), or without the batch dimension."""
+    *sequences, _, heads, weights, biases, bias_k, _, zeros, dropout, out_weight, out_bias = args
+    extras = (bias_k, *(named.get(name) for name in ("key_padding_mask", "static_k", "static_v")))
+    if zeros or any(extra is not None for extra in extras) or size[1:-1] not in ((), (1,)):
+        raise UnsupportedError("with a padding mask, added keys, or more than one sequence in a sample")
+    weights = [named[f"{name}_proj_weight"] for name in "qkv"] if weights is None else weights.chunk(3)
+    projected = []
+    for x, weight, bias in zip(sequences, weights, [None] * 3 if biases is None else biases.chunk(3), strict=True):
+        x = linear(b, (x.size[0], size[-1]), x, weight, bias)
+        projected.append(b.gather(x, b.numbers(x).view(1, x.size[0], heads, -1).transpose(1, 2)))
+    options = named.get("attn_mask"), dropout * named.get("training", True), named.get("is_causal", False)
+    mixed = attention(b, projected[0].size, *projected, *options)
+    return linear(b, size, b.gather(mixed, b.numbers(mixed).transpose(1, 2).reshape(size)), out_weight, out_bias)
+
+
+def _onnx_softmax(function: Any) -> Any:
+    def operator(a: Attributes, x: Tensor) -> Tensor:
+        if a["opset"] >= 13:
+            return function(x, a.get("axis", -1))
+        return function(x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1), 1).reshape(x.shape)
+
+    return operator
+
+
+def _onnx_layer_norm(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    shape = x.shape[a.get("axis", -1) :]
+    bias = None if bias is None else bias.expand(shape)
+    return F.layer_norm(x, shape, weight.expand(shape), bias, a.get("epsilon", float32(1e-5)))
+
+
+def _plain(function: Any) -> Any:
+    return lambda a, x: function(x)
+
+
+_SAME = ("Sigmoid", "Tanh", "Erf", "Exp", "Log", "Sin", "Cos", "Sqrt", "Reciprocal")
+OPERATORS |= {name: _plain(getattr(torch, name.lower())) for name in _SAME} | {
+    "Elu": lambda a, x: F.elu(x, a.get("alpha", 1.0)),
+    "Gelu": lambda a, x: F.gelu(x, approximate=a.get("approximate", "none")),
+    "HardSigmoid": lambda a, x: (x * a.get("alpha", float32(0.2)) + a.get("beta", 0.5)).clamp(0, 1),
+    "HardSwish": _plain(F.hardswish),
+    "LayerNormalization": _onnx_layer_norm,
+    "LogSoftmax": _onnx_softmax(torch.log_softmax),
+    "Mish": _plain(F.mish),
+    "Pow": lambda a, x, y: x**y,
+    "Selu": lambda a, x: F.elu(x, a.get("alpha", float32(1.6732632))) * a.get("gamma", float32(1.050701)),
+    "Softmax": _onnx_softmax(torch.softmax),
+    "Softplus": _plain(F.softplus),
+}
