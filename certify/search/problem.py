@@ -34,6 +34,7 @@ class Network(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module, example: Tensor) -> Network:
+        """For questions that compare each output with each."""
         check_outputs((graph := lower(model, example, torch.float64)).outputs)
         return cls(model, graph)
 

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from certlight.certify.errors import InputError
+from certlight.certify.errors import InputError, LimitError
 from certlight.certify.graph.modules import device_of, evaluating
+from certlight.certify.lowering import lower
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.onnx_model import OnnxModel, OpaqueOnnxModel
 from certlight.certify.regions.box import Box
@@ -21,6 +22,8 @@ from certlight.certify.search.problem import Network, Question
 from certlight.certify.solvers.pool import Pool, fair_share
 from certlight.certify.specs.base import Clauses
 from certlight.certify.specs.vnnlib import Query, decimal
+
+_MOST_FACTORS = 2**27  # in the clauses of one batch of boxes
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class Answer:
 def _questions(
     query: Query, shape: tuple[int, ...], size: int, deadline: float, device: torch.device
 ) -> Iterator[Question]:
+    most_terms = max((len(target) for case in query.cases for target in case.targets), default=1)
+    factors = max((len(case.targets) for case in query.cases), default=1) * most_terms * query.outputs
+    if factors > _MOST_FACTORS:
+        raise LimitError(f"the query's constraints times the outputs come to over {_MOST_FACTORS:,}; split it")
+    size = min(size, _MOST_FACTORS // factors)
     for start in range(0, len(query.cases), size):
         if monotonic() > deadline:
             return
@@ -91,7 +99,7 @@ def answer_query(
     proved, trusted, reasons = 0, False, []
     model, example = for_query(model, query.inputs)
     with evaluating(model), closing(Pool(settings.workers or fair_share())) as pool:
-        network = Network.of(model, example)
+        network = Network(model, lower(model, example, torch.float64))
         if (sizes := (prod(model.input_shape), network.graph.outputs)) != (query.inputs, query.outputs):
             raise InputError(
                 f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
