@@ -1,7 +1,7 @@
 """What proofs cost: certifying with and without them, and checking them.
 
     python -m benchmarks.proofs                           # WK17a, through the command line
-    python -m benchmarks.proofs --vnncomp --timeout 10    # every set that has a verdicts.csv
+    python -m benchmarks.proofs --vnncomp --timeout 5     # every set that has a verdicts.csv
 
 Queries are answered and checked in this process, so that start-up hides nothing. One that is refused or runs out of
 time has no answer to check. The exit status is 1 if any verdict or answer is not confirmed.
@@ -106,7 +106,7 @@ def main() -> int:
     parser.add_argument("--vnncomp", action="store_true")
     parser.add_argument("--sets", nargs="+", help="by default all")
     parser.add_argument("--every", type=int, default=1, help="only every k-th instance of a set")
-    parser.add_argument("--timeout", type=float, default=10.0, help="seconds an instance")
+    parser.add_argument("--timeout", type=float, default=5.0, help="seconds an instance")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         return int(not (vnncomp if args.vnncomp else wk17a)(args, Path(scratch)))
