@@ -161,7 +161,7 @@ class Judge:
         Run(self.network.layers, x).check_breaks(claim, False, "the counterexample is none")
 
     def _answer(self, answer: Record) -> bool:
-        """To a query, whose variables are real numbers."""
+        """To a query."""
         if (verdict := answer["verdict"]) in ("unknown", "timeout"):
             return False
         layers, text = self.network.layers, self.files.read("query.vnnlib").decode()
@@ -177,7 +177,7 @@ class Judge:
         if answer.get("trusted"):
             raise NoEvidenceError("it rests on a solver's word")
         for number, (box, claim) in enumerate(cases):
-            Replay(layers, box, claim, float32=False).run(self._steps(number))
+            Replay(layers, box, claim, float32=answer["arithmetic"] != "real").run(self._steps(number))
         return True
 
 

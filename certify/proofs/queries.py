@@ -104,6 +104,8 @@ def _factors(formula: Any) -> list[Alternatives]:
     if name == "or":
         return [[alternative for operand in operands for alternative in _multiplied(_factors(operand))]]
     left, right = operands
+    if name == "!=":
+        return _factors(["or", ["<", left, right], [">", left, right]])
     pairs = {"<": [[left, right]], ">": [[right, left]], "=": [[left, right], [right, left]]}
     require(name in ("<=", "<", ">=", ">", "="), "the query has a relation that is not supported")
     return [[(_atom(_linear(["-", *pair]), name[-1] == "="),)] for pair in pairs[name[0]]]

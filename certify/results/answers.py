@@ -21,12 +21,13 @@ class AnswerFolder:
         if path.exists() and not ours and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} holds something other than an answer; give --proofs a new folder")
         self.path, self._files = path, dict[str, str]()
-        self._sources = {"model": _described(network), "query": _described(query)}
+        self._about: dict[str, Any] = {"arithmetic": "real", "model": _described(network), "query": _described(query)}
         (path / "proofs").mkdir(parents=True, exist_ok=True)
         self.finish("unknown")
         remove_proofs(path, _METHOD)
 
-    def begin(self, network: bytes, query: str) -> None:
+    def begin(self, network: bytes, query: str, arithmetic: str) -> None:
+        self._about["arithmetic"] = arithmetic
         for name, content in ((f"proofs/{_METHOD}.onnx", network), (_QUERY, query.encode())):
             self._files[name] = write_hashed(self.path / name, [content])
 
@@ -34,7 +35,7 @@ class AnswerFolder:
         write_proof(self.path, _METHOD, case, proof)
 
     def finish(self, verdict: str, x: Sequence[float] = (), trusted: bool = False) -> None:
-        answer = {"format": FORMAT, "verdict": verdict, "x": list(x), "trusted": trusted, **self._sources}
+        answer = {"format": FORMAT, "verdict": verdict, "x": list(x), "trusted": trusted, **self._about}
         answer["proofs"] = {"format": PROOFS_FORMAT, "files": self._files}
         write_hashed(self.path / ANSWER, [json.dumps(answer, indent=2).encode(), b"\n"])
 

@@ -22,6 +22,7 @@ from certlight.certify.search.problem import Network, Question
 from certlight.certify.solvers.pool import Pool, fair_share
 from certlight.certify.specs.base import Clauses
 from certlight.certify.specs.vnnlib import Query, decimal
+from certlight.certify.specs.vnnlib2 import Signature
 
 _MOST_FACTORS = 2**27  # in the clauses of one batch of boxes
 
@@ -43,6 +44,13 @@ class Answer:
             for i, v in enumerate(row)
         ]
         return self.verdict + ("\n(" + "\n ".join(pairs) + ")" if pairs else "")
+
+    def in_version_2(self, signature: Signature | None) -> str:
+        """As the command line of VNN-LIB 2.0 has it."""
+        lines = ["timed-out" if self.verdict == "timeout" else self.verdict]
+        for tensor, values in ((signature.input, self.x), (signature.output, self.y)) if signature and self.x else ():
+            lines += [f"{tensor.name} {tensor.type} [{','.join(map(str, tensor.shape))}]", *map(decimal, values)]
+        return "\n".join(lines)
 
 
 def _questions(
@@ -91,11 +99,14 @@ def answer_query(
 ) -> Answer:
     """Decide a query by the cascade, before `deadline` on the monotonic clock. `options` are `SearchSettings`.
 
-    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified` in real arithmetic, since the query's
-    variables are `Real`. `sat` comes with an input of a box, and with the outputs that ONNX Runtime gave for it, which
+    `unsat` has the guarantee and the assumptions of `Verifier`'s `certified`, in the arithmetic that the query
+    declares. `sat` comes with an input of a box, and with the outputs that ONNX Runtime gave for it, which
     meet the query without any tolerance.
     """
-    settings, device = SearchSettings(arithmetic="real", **options), device_of(model)
+    in_float32 = query.signature is not None and query.signature.in_float32
+    if in_float32 and model.file.dtype != torch.float32:
+        raise InputError(f"the query declares float32, but the network takes {model.file.dtype}; declare real")
+    settings, device = SearchSettings(arithmetic="float32" if in_float32 else "real", **options), device_of(model)
     proved, trusted, reasons = 0, False, []
     model, example = for_query(model, query.inputs)
     with evaluating(model), closing(Pool(settings.workers or fair_share())) as pool:
@@ -108,10 +119,12 @@ def answer_query(
         if proofs:
             from certlight.certify.graph.writing import written
 
-            proofs.begin(written(network.graph, 0.0), query.text)
+            proofs.begin(written(network.graph, 0.0), query.text, settings.arithmetic)
         questions = _questions(query, model.input_shape, network.batch_size(device), deadline, device)
         for finding in Cascade(network, settings, lambda: pool, deadline, bool(proofs)).run(questions):
             if finding.counterexample is not None and finding.outputs is not None:
+                if in_float32 and not torch.equal(finding.counterexample.float().double(), finding.counterexample):
+                    return Answer("unknown", "a range of the query holds no float32")
                 return Answer("sat", None, finding.counterexample.flatten().tolist(), finding.outputs.tolist())
             if proofs:
                 proofs.add(finding.key, finding.proof)

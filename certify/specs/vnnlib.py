@@ -1,4 +1,4 @@
-"""VNN-LIB 1 queries: read and written. A query describes the inputs and outputs that must not occur."""
+"""VNN-LIB queries: read and written. A query describes the inputs and outputs that must not occur."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from torch import Tensor
 from certlight.certify.errors import InputError, first_line
 from certlight.certify.graph.values import Interval
 from certlight.certify.limits import read_at_most
+from certlight.certify.specs.vnnlib2 import Signature, is_version_2, translated
 
 MAX_BYTES = 2**29
 MAX_ALTERNATIVES = 100_000  # when the disjunctions are multiplied out
@@ -78,7 +79,8 @@ class Query:
     inputs: int
     outputs: int
     cases: list[Case]
-    text: str = field(default="", compare=False, repr=False)
+    text: str = field(default="", compare=False, repr=False)  # in version 1
+    signature: Signature | None = None  # if it was given in version 2
 
 
 def decimal(value: float) -> str:
@@ -142,7 +144,7 @@ class _Reader:
         elif name == "assert" and len(operands) == 1:
             self.asserted += self.factors(operands[0])
         elif name in ("vnnlib-version", "declare-network"):
-            raise InputError("VNN-LIB 2 is not supported; write version 1, with (declare-const X_0 Real)")
+            raise InputError("a query of VNN-LIB 2 begins with (vnnlib-version <2.0>), and then declares its network")
         elif name not in ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"):
             raise InputError(f"the command {_quote(expression)} is not supported; use declare-const and assert")
 
@@ -153,6 +155,8 @@ class _Reader:
             return [factor for operand in operands for factor in self.factors(operand)]
         if name == "or":
             return [[alternative for operand in operands for alternative in _multiplied(self.factors(operand))]]
+        if name == "!=":
+            return self.factors([sexpdata.Symbol("or"), *([sexpdata.Symbol(side), *operands] for side in "<>")])
         if name not in ("<=", "<", ">=", ">", "=") or len(operands) != 2:
             raise InputError(f"{_quote(expression)} is not supported; use and, or, and <=, <, >=, > or = on two sides")
         left, right = (self.linear(operand) for operand in operands)
@@ -268,6 +272,10 @@ def _rounded(box: np.ndarray, ranges: Ranges) -> np.ndarray:
 def parse_query(text: str) -> Query:
     # SMT-LIB's strings and |quoted symbols| are not Lisp's. Only set-info has a use for them.
     plain = re.sub(r';[^\r\n]*|"[^"]*"|\|[^|]*\|', lambda found: " " if found[0][0] == ";" else " quoted ", text)
+    signature = None
+    if is_version_2(plain):
+        plain, signature = translated(plain)
+        text = plain = plain.replace("==", "=")
     if stray := re.search(r'["|\\]', plain):
         raise InputError(f"it is not VNN-LIB, or is cut short: it has a stray {stray[0]}")
     try:
@@ -280,10 +288,10 @@ def parse_query(text: str) -> Query:
             reader.command(command)
     except (RecursionError, OverflowError) as error:
         raise InputError(f"it cannot be read: {first_line(error)}") from None
-    return replace(reader.query(), text=text)
+    return replace(reader.query(), text=text, signature=signature)
 
 
-def query_text(path: str | Path) -> str:
+def _text_of(path: str | Path) -> str:
     """Of a VNN-LIB file, plain or gzipped."""
     try:
         data = read_at_most(Path(path), MAX_BYTES)
@@ -299,7 +307,7 @@ def query_text(path: str | Path) -> str:
 
 
 def read_query(path: str | Path) -> Query:
-    text = query_text(path)
+    text = _text_of(path)
     try:
         return parse_query(text)
     except InputError as error:

@@ -72,6 +72,8 @@ ANSWERS = {
     "(< Y_0 Y_0)": "unsat",
     "(<= 1 2)": "sat",
     "(or)": "unsat",
+    "(and (!= X_0 0) (<= X_0 0))": "unsat",
+    "(and (!= Y_1 0) (<= Y_1 0.5))": "sat",
     # What is quoted says nothing, and a backslash escapes nothing.
     "(>= Y_0 0)) (set-info :source |) (assert (< 1 0)) (set-info|": "sat",
     '(>= Y_0 0)) (set-info :source "\\") (assert (< 1 0)) (set-info :notes "\\"': "unsat",

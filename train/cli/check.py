@@ -93,7 +93,7 @@ def _subjects(files: Files) -> list[str]:
     from certlight.certify.results.summary import describe, grounds
 
     if files.is_query:
-        return [f"The answer is {str(files.index.get('verdict'))[:20]}."]
+        return [f"The answer is {files.index.get('verdict')}, in {files.index.get('arithmetic')} arithmetic."]
     data = files.index["data"]
     lines = [f"{data['samples']} of the {data.get('size')} samples of {data.get('name')}"]
     if files.has_proofs and (files.samples[2] < 0).any():

@@ -17,7 +17,8 @@ TRAINER_COMMANDS = {
 }
 OWN_COMMANDS = {
     "certify": "Certify a checkpoint or an ONNX file, exactly or by smoothing.",
-    "verify": "Answer one VNN-LIB query about an ONNX file.",
+    "verify": "Answer VNN-LIB queries about ONNX files.",
+    "supports": "Say what verify takes, as VNN-LIB 2.0 asks it.",
     "check": "Check a result folder's proofs, with no search and no solver.",
     "report": "Make tables, plots and a web page from runs and result folders.",
     "export": "Write a checkpoint as ONNX, and chosen samples as VNN-LIB.",
@@ -66,6 +67,8 @@ def _dispatch(argv: list[str]) -> None:
     command = argv[0] if argv else "--help"
     if command in ("-h", "--help"):
         print(usage())
+    elif command == "--name":
+        print("certlight")
     elif command == "--version":
         print(
             "certlight", import_module("certlight.certify.results.folder").version_of("certlight") or "(not installed)"

@@ -22,7 +22,7 @@ from certlight.certify.proofs.files import NO_LABEL, Files, sha256_of
 from certlight.certify.proofs.folder import Audit, guarded
 from certlight.certify.results.records import Record
 from certlight.certify.search.queries import for_query
-from certlight.certify.specs.vnnlib import query_text
+from certlight.certify.specs.vnnlib import read_query
 from certlight.train.checkpoints import Checkpoint, load_model
 from certlight.train.cli.display import progress
 from certlight.train.cli.identity import describe_model
@@ -87,7 +87,8 @@ class Ties:
     def _data_faults(self, files: Files) -> Iterator[str]:
         name, path = self._args.data, Path(self._args.data).expanduser()
         if files.is_query:
-            same = query_text(path).encode() == files.read("query.vnnlib")
+            arithmetic = "float32" if (query := read_query(path)).signature and query.signature.in_float32 else "real"
+            same = query.text.encode() == files.read("query.vnnlib") and files.index["arithmetic"] == arithmetic
             yield from () if same else [f"the query is not {name}"]
             return
         listed = files.index["data"]

@@ -147,7 +147,9 @@ def test_an_answer_does_not_outlive_its_query(cli, check, linear, other):
         query = vnnlib.robustness_query(torch.tensor(linear.x[1]), int(linear.y[1]), share * linear.linf[1], 2)
         Path(f"{name}.vnnlib").write_text(query)
         cli("verify", linear.model, f"{name}.vnnlib", "--proofs", "out")
-        assert f"The answer is {name}." in check("out", "--model", linear.model, "--data", f"{name}.vnnlib")
+        assert f"The answer is {name}, in real arithmetic." in check(
+            "out", "--model", linear.model, "--data", f"{name}.vnnlib"
+        )
     assert "the query is not" in check("out", "--data", "unsat.vnnlib", status=3)
     assert "is not the file" in check("out", "--model", other[0], status=3)
     cli("verify", linear.model, linear.data, "--proofs", "out", status=2)

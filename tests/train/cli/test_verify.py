@@ -1,6 +1,9 @@
+import csv
+import gzip
 import re
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,3 +64,68 @@ def test_bad_input(cli, linear, query):
     assert "positive" in cli("verify", linear.model, good, "--timeout", "0", status=2).err
     assert "overwrite" in cli("verify", linear.model, good, "--out", good, status=2).err
     assert good.read_text() == text
+
+
+HEAD_2 = """(vnnlib-version <2.0>) ; a comment
+(declare-network N (declare-input image {0} [1, 3,2,2]) (declare-output Y {0} [1,2]))
+"""
+
+
+def version_2(linear, share, kind):
+    x, eps, label = linear.x[1], share * linear.linf[1], int(linear.y[1])
+    lines = [HEAD_2.format(kind), f"(assert (>= Y[0,{1 - label}] Y[0, {label}]))"]
+    for place in np.ndindex(x.shape):
+        name = f"image[0,{','.join(map(str, place))}]"
+        lines.append(f"(assert (and (>= {name} {x[place] - eps:.9f}) (<= {name} {x[place] + eps:.9f})))")
+    Path("two.vnnlib").write_text("\n".join(lines))
+    return ["verify", "two.vnnlib", "--network", f"N={linear.model}"]
+
+
+@pytest.mark.parametrize("kind", ["real", "float32"])
+def test_version_2(cli, linear, kind):
+    assert cli(*version_2(linear, 0.99, kind), "--proofs", "out").out == "unsat\n"
+    assert f"unsat, in {kind} arithmetic" in cli("check", "out", "--data", "two.vnnlib", "--model", linear.model).out
+    assert cli(*version_2(linear, 0.99, kind), "--timeout", 1e-9).out == "timed-out\n"
+    lines = cli(*version_2(linear, 1.01, kind)).out.splitlines()
+    assert (*lines[:2], lines[14], len(lines)) == ("sat", f"image {kind} [1,3,2,2]", f"Y {kind} [1,2]", 17)
+    found = np.array(lines[2:14], dtype=float)
+    assert np.abs(found - linear.x[1].ravel()).max() <= 1.011 * linear.linf[1]
+    assert (found @ linear.w + linear.b < 0) != linear.y[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("network N", "network M", "declares no network N"),
+        ("(declare-output", '(declare-hidden H float32 [1] "z") (declare-output', "no hidden node"),
+        ("Y float32", "Y float16", "float16 is not supported"),
+        ("image[0,0,0,0]", "image[0,0,0,2]", "no entry of image"),
+        ("image[0,0,0,0]", "X_0", "neither declared"),
+        ("image[0,0,0,0]", "(* 2 image[0,0,0,0])", "would round"),
+    ],
+)
+def test_what_version_2_may_not_say(cli, linear, old, new, cause):
+    command = version_2(linear, 1, "float32")
+    Path("two.vnnlib").write_text(Path("two.vnnlib").read_text().replace(old, new))
+    assert cause in cli(*command, status=2).err
+
+
+def test_capabilities(cli):
+    assert cli("supports", "--vnnlib-versions").out == "1.0\n2.0\n" and cli("--name").out == "certlight\n"
+    assert {"Relu", "Softmax"} < set(cli("supports", "--onnx-operators").out.split())
+    cli("supports", status=2)
+
+
+def test_many_instances(cli, linear, query):
+    Path("=bad.vnnlib").write_text("(assert")
+    Path("packed.vnnlib.gz").write_bytes(gzip.compress(query(0.5).read_bytes()))
+    names = [query(0.99).name, "=bad.vnnlib", query(1.01).name, "packed.vnnlib"]
+    lines = ["\ufeffnetwork,property,timeout", *(f"{linear.model}, {name},30" for name in names), ""]
+    Path("instances.csv").write_text("\r\n".join(lines))
+    output = cli("verify", "instances.csv", "--out", "results.csv", "--proofs", "proofs", status=1)
+    rows = list(csv.DictReader(output.out.splitlines()))
+    assert [row["answer"] for row in rows] == ["unsat", "error", "sat", "unsat"] and "1 of 4" in output.err
+    assert rows[1]["vnnlib"] == "'=bad.vnnlib" and Path("results.csv").read_text() == output.out
+    assert "holds" in cli("check", "proofs/4").out
+    Path("instances.csv").write_text(f"{linear.model};{names[0]};30")
+    assert "line 1" in cli("verify", "instances.csv", status=2).err
