@@ -47,7 +47,7 @@ class Answer:
 
     def in_version_2(self, signature: Signature | None) -> str:
         """As the command line of VNN-LIB 2.0 has it."""
-        lines = ["timed-out" if self.verdict == "timeout" else self.verdict]
+        lines: list[str] = ["timed-out" if self.verdict == "timeout" else self.verdict]
         for tensor, values in ((signature.input, self.x), (signature.output, self.y)) if signature and self.x else ():
             lines += [f"{tensor.name} {tensor.type} [{','.join(map(str, tensor.shape))}]", *map(decimal, values)]
         return "\n".join(lines)
