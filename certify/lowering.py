@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from certlight.certify.bounds.drift import beyond_rounding
 from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.encoders import check_parts
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import GraphModule, Opaque, dtype_of, first_run, is_its_graph, replay
 from certlight.certify.graph.tracer import trace
@@ -17,6 +18,7 @@ def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Grap
             raise UnsupportedError(module.refusal)
         if isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedError("TorchScript hides a network's operations; pass the Python module, or an ONNX file")
+        check_parts(module)
     with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
         noise = torch.rand((4, *x.shape[1:]), generator=torch.Generator().manual_seed(0)).to(x)
         # The last two lie far outside [0, 1], to wake the units that images leave off.

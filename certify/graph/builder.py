@@ -36,6 +36,7 @@ class Builder:
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self.nodes = [input_node(shape)]
         self.device, self.dtype = device, dtype
+        self.running_in = torch.float32  # of the call that is being recorded; a few functions' meaning depends on it
         self._copies: dict[int, tuple[int, Tensor]] = {}  # nodes that rearrange another: that one, and its numbers
         self._sorted: dict[frozenset[tuple[int, bytes]], Value] = {}
 

@@ -151,6 +151,7 @@ class _Tracer(TorchFunctionMode):
         if result is target and id(result) not in self.traced:
             raise UnsupportedError("in place on a constant")
         named = {{"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in named.items()}
+        self.builder.running_in = results[0].dtype
         try:
             made = rule(self.builder, tuple(results[0].shape), *values, **named)
         except UnsupportedError:

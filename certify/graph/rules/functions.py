@@ -330,7 +330,8 @@ def mul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
 @rule("pow __pow__ __ipow__")
 def power(b: Builder, size: Shape, /, input: Any, exponent: Any) -> Value:
     if not isinstance(input, Value):
-        return b.add(Curve, [b.scale(b.broadcast(exponent, size), log(float(input)))], size, name="Exp")
+        base = torch.tensor(float(input), dtype=b.running_in).item()  # a large exponent magnifies its rounding
+        return b.add(Curve, [b.scale(b.broadcast(exponent, size), log(base))], size, name="Exp")
     if not (isfinite(exponent := float(exponent)) and 0 < abs(exponent) <= 64):
         raise UnsupportedError("with an exponent of 0, or beyond ±64")
     x = b.broadcast(input, size)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from certlight.certify.errors import UnsupportedError
 from certlight.certify.graph.builder import Builder, Value
+from certlight.certify.graph.encoders import check_no_fused_caller
 from certlight.certify.graph.ops import Curve, Dense, Op, Softmax
 from certlight.certify.graph.rules import OPERATORS, RULES, Rule, rule
 from certlight.certify.graph.rules.functions import add, linear, matmul, mul, neg, power, relu
@@ -50,9 +51,12 @@ def selu(b: Builder, size: Shape, /, input: Value, inplace: bool = False) -> Val
 
 @rule("softplus")
 def softplus(b: Builder, size: Shape, /, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    """Past the threshold torch returns the input, which differs by less than float32 can hold."""
-    if threshold < 20:
-        raise UnsupportedError("with a threshold under 20")
+    """Past the threshold torch returns the input, which differs by less than float32 can hold.
+
+    Up to there it takes exp, which overflows at 88.7.
+    """
+    if not 20 <= threshold <= 80 or beta == 0:
+        raise UnsupportedError("with a threshold outside [20, 80], or a beta of 0")
     plain = b.add(Curve, [input if beta == 1 else b.scale(input, beta)], size, name="Softplus")
     return plain if beta == 1 else b.scale(plain, 1 / beta)
 
@@ -140,7 +144,8 @@ def rms_norm(
 ) -> Value:
     x = Value(input.node, (1, math.prod(size) // math.prod(normalized_shape), math.prod(normalized_shape)))
     square = mean(b, (*x.size[:2], 1), power(b, x.size, x, 2), -1)
-    return _normalised(b, size, x, b.scale(square, shift=2.0**-23 if eps is None else eps), weight, None)
+    eps = torch.finfo(b.running_in).eps if eps is None else eps
+    return _normalised(b, size, x, b.scale(square, shift=eps), weight, None)
 
 
 @rule("scaled_dot_product_attention")
@@ -174,6 +179,8 @@ def multi_head_attention(b: Builder, size: Shape, /, *args: Any, **named: Any) -
     extras = (bias_k, *(named.get(name) for name in ("key_padding_mask", "static_k", "static_v")))
     if zeros or any(extra is not None for extra in extras) or size[1:-1] not in ((), (1,)):
         raise UnsupportedError("with a padding mask, added keys, or more than one sequence in a sample")
+    if named.get("attn_mask") is not None:
+        check_no_fused_caller()
     weights = [named[f"{name}_proj_weight"] for name in "qkv"] if weights is None else weights.chunk(3)
     projected = []
     for x, weight, bias in zip(sequences, weights, [None] * 3 if biases is None else biases.chunk(3), strict=True):
