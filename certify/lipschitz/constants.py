@@ -64,8 +64,8 @@ class Constants:
         error = own_error(self._graph) * largest
         if arithmetic == "real" or not op.roundoffs:
             return error
-        ones = size.new_ones(1, *op.in_shape)  # an input that is zero at the sample need not stay so
-        at_sample = op.float32_error(size, Interval(values[node], values[node]), *[Interval(-ones, ones)] * len(inputs))
+        ones = [torch.ones_like(values[j][:1]) for j in inputs]  # an input that is zero at the sample need not stay so
+        at_sample = op.float32_error(size, Interval(values[node], values[node]), *(Interval(-one, one) for one in ones))
         underflow = op.roundoffs * UNDERFLOW * math.sqrt(math.prod(op.shape))
         error += _norms(at_sample) + gamma(op.roundoffs) * growth + underflow
         return torch.where(largest < _LARGEST, error, math.inf)

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import certlight
@@ -154,6 +155,8 @@ def test_a_lipschitz_constant_where_there_is_one():
     x = torch.zeros(1, 3)
     constants = [certlight.Lipschitz.constant(zoo.Call(f), x) for f in (torch.sigmoid, nn.GELU(), torch.square)]
     assert constants == pytest.approx([0.25, 1.129, np.inf], rel=1e-6)
+    attention = zoo.Call(lambda x: F.scaled_dot_product_attention(x, x, x).flatten(1))
+    assert certlight.Lipschitz(eps=0.01)(attention, torch.rand(1, 3, 2))[0].verdict == "unknown"
     for function in (each for each in FUNCTIONS.values() if each.steepest < np.inf):
         points = torch.linspace(-9, 9, 20_001, dtype=torch.float64, requires_grad=True)
         (slopes,) = torch.autograd.grad(function.value(points).sum(), points)
