@@ -1,5 +1,6 @@
 """Answers VNN-LIB queries."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.onnx_model import OnnxModel, OpaqueOnnxModel
 from certlight.certify.regions.box import Box
 from certlight.certify.results.answers import AnswerFolder
+from certlight.certify.results.records import ONLY_REAL
 from certlight.certify.search.cascade import Cascade
 from certlight.certify.search.problem import Network, Question
 from certlight.certify.solvers.pool import Pool, fair_share
@@ -25,6 +27,7 @@ from certlight.certify.specs.vnnlib import Query, decimal
 from certlight.certify.specs.vnnlib2 import Signature
 
 _MOST_FACTORS = 2**27  # in the clauses of one batch of boxes
+_ONLY_REAL = "float32's rounding could exceed the margin; try the query with its types declared as real"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,16 @@ class Answer:
         return "\n".join(lines)
 
 
+def _batches(query: Query, size: int) -> Iterator[tuple[int, list[int]]]:
+    """The numbers of cases whose longest targets have equally many terms, since a proof weighs just so many."""
+    by_terms = defaultdict(list)
+    for number, case in enumerate(query.cases):
+        by_terms[max(map(len, case.targets))].append(number)
+    for terms, numbers in by_terms.items():
+        for start in range(0, len(numbers), size):
+            yield terms, numbers[start : start + size]
+
+
 def _questions(
     query: Query, shape: tuple[int, ...], size: int, deadline: float, device: torch.device
 ) -> Iterator[Question]:
@@ -61,12 +74,11 @@ def _questions(
     if factors > _MOST_FACTORS:
         raise LimitError(f"the query's constraints times the outputs come to over {_MOST_FACTORS:,}; split it")
     size = min(size, _MOST_FACTORS // factors)
-    for start in range(0, len(query.cases), size):
+    for terms, numbers in _batches(query, size):
         if monotonic() > deadline:
             return
-        cases = query.cases[start : start + size]
+        cases = [query.cases[number] for number in numbers]
         targets = max(len(case.targets) for case in cases)
-        terms = max(len(target) for case in cases for target in case.targets)
         # Padding: a target that nothing meets, and a term that is there already.
         rows, constants = np.zeros((len(cases), targets, terms, query.outputs)), np.ones((len(cases), targets, terms))
         for i, case in enumerate(cases):
@@ -77,7 +89,7 @@ def _questions(
                         rows[i, t, k, output] = value
         box = Box(*(np.stack([case[side] for case in cases]).reshape(-1, *shape) for side in (0, 1))).to(device)
         clauses = Clauses(torch.tensor(rows), torch.tensor(constants), tie_breaks=True).to(device)
-        keys = torch.arange(start, start + len(cases), device=device)
+        keys = torch.tensor(numbers, device=device)
         yield Question(keys, box, clauses, box.lower.new_full((len(cases),), min(deadline - monotonic(), 1e9)))
 
 
@@ -116,6 +128,9 @@ def answer_query(
                 f"the query declares {query.inputs} inputs and {query.outputs} outputs, but the network has {sizes[0]} "
                 f"and {sizes[1]}; check that the two files belong together"
             )
+        if query.signature:
+            query.signature.input.check_shape(model.input_shape)
+            query.signature.output.check_shape(model.file.outputs(example)[0].shape)
         if proofs:
             from certlight.certify.graph.writing import written
 
@@ -130,7 +145,7 @@ def answer_query(
                 proofs.add(finding.key, finding.proof)
             proved += finding.verdict == "certified"
             trusted |= finding.trusted
-            reasons += [finding.reason] if finding.reason else []
+            reasons += [_ONLY_REAL if finding.reason == ONLY_REAL else finding.reason] if finding.reason else []
     if proved == len(query.cases):
         return Answer("unsat", "this rests on the solver's word, which was not confirmed" if trusted else None)
     return Answer("timeout") if not reasons or "timeout" in reasons else Answer("unknown", reasons[0])

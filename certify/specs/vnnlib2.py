@@ -1,9 +1,10 @@
 """VNN-LIB 2.0 queries about one network, which are put in the words of version 1."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from math import prod
+from decimal import Decimal, InvalidOperation
+from math import copysign, inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,15 @@ class Declared(NamedTuple):
     type: str
     shape: tuple[int, ...]
 
+    def check_shape(self, actual: Sequence[int]) -> None:
+        """Entries are matched in row-major order, so sides of 1 do not count, and a flat shape fits any other."""
+        mine, theirs = ([side for side in shape if side > 1] for shape in (self.shape, actual))
+        if min(len(mine), len(theirs)) > 1 and mine != theirs:
+            raise InputError(
+                f"the query declares {self.name} as {list(self.shape)}, but the network has {list(actual)}; "
+                "check the order of the axes"
+            )
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -35,7 +45,7 @@ class Signature:
 
     @property
     def in_float32(self) -> bool:
-        return "float32" in (self.input.type, self.output.type)
+        return self.input.type == "float32"
 
 
 def is_version_2(text: str) -> bool:
@@ -44,19 +54,27 @@ def is_version_2(text: str) -> bool:
 
 def translated(text: str) -> tuple[str, Signature]:
     """`text` has no comments. In a query of float32, each number is the float32 that it stands for."""
-    if not (head := _HEAD.match(text)) or "declare-" in (assertions := text[head.end() :]):
+    if text.count("declare-") > 3:
         raise InputError(
             "of VNN-LIB 2, only one network with one input, one output and no hidden node is supported; "
             "see `certlight supports --help`"
         )
+    if not (head := _HEAD.match(text)):
+        raise InputError(
+            "a query of VNN-LIB 2 must start like (vnnlib-version <2.0>) "
+            "(declare-network N (declare-input X real [1,4]) (declare-output Y real [1,2]))"
+        )
+    assertions = text[head.end() :]
     first, last = (Declared(head[i], head[i + 1].lower(), _numbers(head[i + 2])) for i in (2, 5))
     signature, letters = Signature(head[1], first, last), {first.name: ("X", first), last.name: ("Y", last)}
     if strange := {first.type, last.type} - set(TYPES):
         raise InputError(f"the type {min(strange)} is not supported; declare float32, or real")
+    if first.type != last.type:
+        raise InputError("the input and the output must have one type; declare both as float32, or both as real")
     if len(letters) < 2 or not all(0 < prod(each.shape) <= MAX_INPUTS for each in (first, last)):
         raise InputError(f"the input and the output need two names, and from 1 to {MAX_INPUTS:,} numbers each")
     if signature.in_float32 and re.search(r"\(\s*[-+*/]\s", assertions):
-        raise InputError("sums and products in a float32 query would round; declare its input and output as real")
+        raise InputError("arithmetic in a float32 query would round; write plain numbers, or declare its types as real")
 
     def word(found: re.Match[str]) -> str:
         name, index, number = found.groups()
@@ -72,7 +90,7 @@ def translated(text: str) -> tuple[str, Signature]:
             raise InputError(f"{found[0][:60]} is no entry of {name}, whose shape is {list(tensor.shape)}")
         return f"{letter}_{sum(i * prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(place))}"
 
-    assertions = re.sub(rf"{_NAME}(?:\s*{_SHAPE})?|(-?[\d.]+(?:[eE][-+]?\d+)?)", word, assertions)
+    assertions = re.sub(rf"([A-Za-z][\w-]*)(?:\s*{_SHAPE})?|(-?[\d.]+(?:[eE][-+]?\d+)?)", word, assertions)
     variables = (
         f"(declare-const {letter}_{i} Real)\n" for letter, each in letters.values() for i in range(prod(each.shape))
     )
@@ -85,7 +103,15 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 def _as_float32(number: str) -> str:
     try:
-        with np.errstate(over="ignore"):
-            return str(Decimal(float(np.float32(number))))
-    except ValueError:
+        exact, wide = Decimal(number), float(number)
+    except (ValueError, InvalidOperation):
         raise InputError(f"{number[:60]} is not a number") from None
+    with np.errstate(over="ignore"):
+        near = np.float32(wide)
+        other = np.nextafter(near, np.float32(copysign(inf, wide - float(near))))
+    if np.isinf(near):
+        raise InputError(f"float32 cannot hold {number[:60]}")
+    # Rounding to float64 first may have made a tie of what was none.
+    if wide == (float(near) + float(other)) / 2 and exact != Decimal(wide):
+        near = max(near, other) if exact > Decimal(wide) else min(near, other)
+    return str(Decimal(float(near)))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from certlight.certify.specs import vnnlib
+from certlight.certify.specs.vnnlib2 import translated
 
 
 @pytest.fixture
@@ -100,6 +101,10 @@ def test_version_2(cli, linear, kind):
         ("(declare-output", '(declare-hidden H float32 [1] "z") (declare-output', "no hidden node"),
         ("Y float32", "Y float16", "float16 is not supported"),
         ("image[0,0,0,0]", "image[0,0,0,2]", "no entry of image"),
+        ("Y float32", "Y real", "one type"),
+        ("<2.0>", "2.0", "must start like"),
+        ("(assert (>= Y", "(check-sat) (assert (>= Y", "check-sat is neither"),
+        ("Y[0, ", "1e39 Y[0, ", "float32 cannot hold 1e39"),
         ("image[0,0,0,0]", "X_0", "neither declared"),
         ("image[0,0,0,0]", "(* 2 image[0,0,0,0])", "would round"),
     ],
@@ -108,6 +113,21 @@ def test_what_version_2_may_not_say(cli, linear, old, new, cause):
     command = version_2(linear, 1, "float32")
     Path("two.vnnlib").write_text(Path("two.vnnlib").read_text().replace(old, new))
     assert cause in cli(*command, status=2).err
+
+
+def test_axes_in_another_order_are_refused(cli, linear):
+    for shape, status in (((1, 2, 2, 3), 2), ((12,), 0), ((3, 1, 2, 2), 0)):
+        names = [f"image{list(place)}" for place in np.ndindex(shape)]
+        box = "".join(f"(assert (and (>= {name} 0) (<= {name} 1)))" for name in names)
+        Path("two.vnnlib").write_text(HEAD_2.format("real").replace("[1, 3,2,2]", str(list(shape))) + box)
+        assert ("order of the axes" in cli("verify", linear.model, "two.vnnlib", status=status).err) == bool(status)
+
+
+@pytest.mark.parametrize(("tail", "nearest"), [("4999999999", 1), ("5", 1), ("50000000001", 1 + 2**-23)])
+@pytest.mark.parametrize("sign", ["", "-"])
+def test_a_number_is_rounded_once(tail, nearest, sign):
+    text, _ = translated(f"{HEAD_2.format('float32').replace('; a comment', '')} {sign}1.00000005960464477539062{tail}")
+    assert float(text.split()[-1]) == float(f"{sign}{nearest}")
 
 
 def test_capabilities(cli):
