@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,6 +103,7 @@ def case():
 def settled(answers):
     while not answers.final:
         answers.update()
+        time.sleep(0.02)  # the background has a low priority
     return answers.records()
 
 

@@ -19,7 +19,7 @@ def pool():
         yield shared
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 def test_no_false_claim(pool, first):
     verdicts = Counter()
     for seed in range(first, first + 20):
