@@ -21,7 +21,7 @@ from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
 import dask
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster, Status
 from distributed.utils import get_ip
 
 from certlight.certify.errors import InputError, RunError, first_line
@@ -96,38 +96,54 @@ def follow() -> None:
     store = _store()
     try:
         with _quietly(), dask.config.set(_CONFIG):
-            asyncio.run(_serve(store))
-        status = int(store.get("status"))
+            status = asyncio.run(_serve(store))
     except RuntimeError as error:
         raise RunError(f"rank {os.environ['RANK']} lost its connection to rank 0 ({first_line(error)})") from None
-    with suppress(RuntimeError):
-        store.add("left", 1)
     if status:
         raise (InputError if status == 2 else RunError)("rank 0 has failed; its own output says why")
 
 
-async def _serve(store: Store) -> None:
+async def _serve(store: Store) -> int:
+    """Returns rank 0's status."""
+
     async def wait_for(*keys: str) -> None:
         while not any(store.check([key]) for key in keys):
             await asyncio.sleep(_POLL)
 
+    async def final_status() -> int:
+        await wait_for("status")
+        status = int(store.get("status"))
+        with suppress(RuntimeError):
+            store.add("left", 1)
+        return status
+
     await wait_for("scheduler", "status")
     if store.check(["status"]):
-        return
+        return await final_status()
     found = json.loads(store.get("scheduler"))
     if store.add("joined", 1) == int(os.environ["WORLD_SIZE"]) - 1:
         store.delete_key("scheduler")  # anyone can read the store
     security = _with_keys(found["cert"], found["key"]) if "key" in found else Security()
     address = f"tls://{os.environ['MASTER_ADDR']}:{found['port']}"
     nanny = Nanny(address, **_worker_options(_own_address(), security, _local_rank(), _local_size()))
-    working, ending = asyncio.create_task(_work(nanny)), asyncio.create_task(wait_for("status"))
+    working, ending = asyncio.create_task(_work(nanny)), asyncio.create_task(final_status())
     await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([ending], timeout=5)  # the cluster closes before rank 0 has a status
-    working.cancel()
-    await nanny.close()
+    await _close(nanny, working)
     if not ending.done():
         raise RuntimeError(f"its worker could not stay in the cluster at {address}")
-    ending.result()
+    return ending.result()
+
+
+async def _close(nanny: Nanny, working: asyncio.Task[None]) -> None:
+    """Dask cannot close a worker that is still starting, so that one is killed, and its start fails."""
+    if (worker := nanny.process) and worker.process and worker.status == Status.starting:
+        nanny.status = Status.closing_gracefully  # or it would start another
+        await worker.process.kill()
+        await asyncio.wait([working], timeout=5)
+    working.cancel()
+    with suppress(Exception):  # the run is over, and its status stands
+        await nanny.close()
 
 
 async def _work(nanny: Nanny) -> None:

@@ -1,5 +1,6 @@
 """Several processes, and processes that are killed."""
 
+import asyncio
 import json
 import os
 import resource
@@ -16,9 +17,10 @@ import dask
 import numpy as np
 import psutil
 import pytest
-from distributed import LocalCluster
+from distributed import LocalCluster, Nanny, Scheduler
 from onnxruntime import InferenceSession
 
+from certlight.train.cli import clusters
 from certlight.train.cli.main import main
 from certlight.train.cli.spreading import chunk_size
 
@@ -238,3 +240,18 @@ def test_bad_input_ends_every_rank(two_ranks, linear, tmp_path):
     errors = [rank.communicate()[1] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [2, 2] and "eps" in errors[0] and "rank 0" in errors[1], errors
     assert not (tmp_path / "results").exists()
+
+
+def test_a_worker_that_is_still_starting_is_closed():
+    async def run():
+        quiet = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        async with Scheduler(**quiet) as scheduler:
+            nanny = Nanny(scheduler.address, preload="import time; time.sleep(60)", **quiet)
+            working = asyncio.create_task(clusters._work(nanny))
+            while not nanny.pid:
+                await asyncio.sleep(0.01)
+            process = psutil.Process(nanny.pid)
+            await clusters._close(nanny, working)
+            return gone(process), nanny.pid
+
+    assert asyncio.run(run()) == (True, None)
