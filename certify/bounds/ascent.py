@@ -1,7 +1,8 @@
 """The search for good slopes and multipliers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
+from time import monotonic
 
 import torch
 from torch import Tensor
@@ -55,3 +56,32 @@ class Ascent:
     def finish(self) -> None:
         for layer in self._layers:
             layer.tuning.parameters = layer.best
+
+
+@torch.no_grad()
+def ascend(
+    bound: Callable[[], Tensor],
+    tunings: Callable[[], Iterable[Tuning]],
+    steps: int,
+    goal: Tensor | None,
+    deadline: float,
+) -> None:
+    """Leave in the `tunings`, which `bound` may make on first use, the best parameters that each row met."""
+    ascent = None
+    for tuning in tunings():
+        if tuning.parameters is not None:
+            tuning.parameters.requires_grad_()
+    for step in range(steps):
+        with torch.enable_grad():
+            total = (bounds := bound()).sum()
+        if all(tuning.parameters is None for tuning in tunings()):
+            return
+        ascent = ascent or Ascent(tunings())
+        ascent.note(bounds)
+        # On a GPU, asking whether the goal is reached would cost more than it saves.
+        reached = goal is not None and not bounds.is_cuda and bool((ascent.highest > goal).all())
+        if reached or step == steps - 1 or monotonic() > deadline:
+            break
+        ascent.step(total)
+    if ascent:
+        ascent.finish()

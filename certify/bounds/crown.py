@@ -1,7 +1,8 @@
 """CROWN: linear bounds substituted back to the input (Zhang et al. 2018), with optimised slopes (Xu et al. 2021)."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from math import inf
 from time import monotonic
@@ -9,7 +10,7 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from certlight.certify.bounds.ascent import Ascent
+from certlight.certify.bounds.ascent import ascend
 from certlight.certify.bounds.intervals import margin_matrix
 from certlight.certify.bounds.ledger import Choices, Ledger
 from certlight.certify.bounds.rounding import Rounding
@@ -29,7 +30,7 @@ class Crown:
 
     The input lies in `region`, which is by default the first of the `bounds`. With `rounding`, a bound on a
     float64 form holds despite every error that it lists. Without, as in training, arithmetic is taken to be exact.
-    A `ledger` is told how `bounds` are tightened.
+    A `ledger` is told how `bounds` are tightened. At the nodes of a `cone`, only its neurons are.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class Crown:
         region: Region | None = None,
         rounding: Rounding | None = None,
         ledger: Ledger | None = None,
+        cone: dict[int, Tensor] | None = None,
     ) -> None:
-        self.ledger, self.choices = ledger, Choices()
+        self.ledger, self.choices, self.cone = ledger, Choices(), cone or {}
         self.graph, self.bounds, self.deadline, self.rounding = graph, bounds, deadline, rounding
         self.region = Region(*bounds[0], bounds[0].lower) if region is None else region
         self._regions: dict[torch.dtype, Region] = {}
@@ -55,14 +57,20 @@ class Crown:
     def _relax(self, op: Op, x: list[Interval]) -> Relaxation:
         return op.relax(*x)
 
-    def _relaxation(self, node: int, op: Op, dtype: torch.dtype) -> Relaxation:
+    def relaxation(self, node: int, dtype: torch.dtype, op: Op | None = None) -> Relaxation:
+        op = op or self.graph.nodes[node].op
         if not op.affine and (node, dtype) not in self._relaxations:
             x = [self.bounds[source].to(dtype) for source in self.graph.nodes[node].inputs]
             self._relaxations[node, dtype] = self._relax(op, x)
         return self._relaxations.get((node, dtype))
 
-    def substitute(self, node: int, form: Form, tunings: Tunings | None = None) -> tuple[Form, Tensor]:
-        """A form over the input, and a constant, whose sum is nowhere above `form` at `node`."""
+    def substitute(
+        self, node: int, form: Form, tunings: Tunings | None = None, met: dict[int, Form] | None = None
+    ) -> tuple[Form, Tensor]:
+        """A form over the input, and a constant, whose sum is nowhere above `form` at `node`.
+
+        `met` gets the form at each node that is relaxed.
+        """
         dtype = form.coefficients.dtype
         graph = self.graph if dtype == self.bounds[0].lower.dtype else self.graph.float32
         forms, constant = {node: form}, form.coefficients.new_zeros(len(form.coefficients))
@@ -74,8 +82,10 @@ class Crown:
             if self.rounding and dtype == torch.float64 and i not in self._paid_for:
                 # Each neuron's error counts by its coefficient, and so does not grow with depth as it would by |W|.
                 constant = constant - form.dot(form.coefficients.abs(), self.rounding.errors[i])
+            if met is not None and not op.affine:
+                met[i] = form
             tuning = None if tunings is None or op.affine else tunings.setdefault(i, Tuning())
-            over_inputs, offset = op.substitute(form, self._relaxation(i, op, dtype), tuning)
+            over_inputs, offset = op.substitute(form, self.relaxation(i, dtype, op), tuning)
             constant = constant if offset is None else constant + offset
             if self.rounding and offset is not None and not op.encodable:  # its `size` need not bound its offset
                 constant = constant - self.rounding.own * offset.abs()
@@ -107,28 +117,10 @@ class Crown:
             self._regions[dtype] = self.region.to(dtype) if error is None else self.region.widened(error)
         return self._regions[dtype].minimum(form)
 
-    @torch.no_grad()
     def optimise(self, node: int, form: Form, tunings: Tunings, steps: int, goal: Tensor | None) -> None:
-        """Leave in `tunings` the best parameters that each row met. The search runs in float32, and proves nothing."""
-        form, ascent = form.to(torch.float32), None
-        for tuning in tunings.values():
-            if tuning.parameters is not None:
-                tuning.parameters.requires_grad_()
-        for step in range(steps):
-            with torch.enable_grad():
-                bound = self.minimum(node, form, tunings)
-                total = bound.sum()
-            if all(tuning.parameters is None for tuning in tunings.values()):
-                return
-            ascent = ascent or Ascent(tunings.values())
-            ascent.note(bound)
-            # On a GPU, asking whether the goal is reached would cost more than it saves.
-            reached = goal is not None and not bound.is_cuda and bool((ascent.highest > goal).all())
-            if reached or step == steps - 1 or self.late:
-                break
-            ascent.step(total)
-        if ascent:
-            ascent.finish()
+        """The search runs in float32, and proves nothing."""
+        rounded = form.with_coefficients(form.coefficients.detach().float())
+        ascend(lambda: self.minimum(node, rounded, tunings), tunings.values, steps, goal, self.deadline)
 
     def minima(
         self, node: int, count: int, rows: Callable[[slice], Form], steps: int = 0, goal: Tensor | None = None
@@ -163,7 +155,7 @@ class Crown:
 
         `first_only` leaves all but the first layer to intervals. `new_box` says that the input's bounds have shrunk.
         """
-        readers = {source: op for op, inputs in self.graph.nodes if not op.affine for source in inputs}
+        readers = _readers(self.graph)
         depth = self.graph.propagate(0, _mixing_depth)
         changed = new_box
         wanted = [
@@ -185,11 +177,22 @@ class Crown:
                 fresh = self.rounding.interval(i, node.op, inputs) if self.rounding else node.op.interval(*inputs)
                 self.bounds[i] = self.bounds[i].intersect(fresh)
             if i in wanted:
-                self.tighten_node(i, steps, None if first_only else readers[i], ahead.get(i))
+                with self._part_of_the_time(1 / (len(wanted) - wanted.index(i) + 1) if steps else 1):
+                    self.tighten_node(i, steps, None if first_only else readers[i], ahead.get(i))
                 changed = True
             reached = i
         if self.ledger and changed:
             self.ledger.refreshed(reached)
+
+    @contextmanager
+    def _part_of_the_time(self, share: float) -> Iterator[None]:
+        """Tuning gains a little at each neuron, so a wide layer may not use up the time of the later ones."""
+        deadline, now = self.deadline, monotonic()
+        self.deadline = now + share * (deadline - now)
+        try:
+            yield
+        finally:
+            self.deadline = deadline
 
     def _open_neurons(self, readers: dict[int, Op]) -> dict[int, Tensor]:
         """By node, the pairs of a sample and a neuron that matter to its reader."""
@@ -204,19 +207,33 @@ class Crown:
         # Upper bounds first: most open ReLUs turn out to be off, and then need no lower one.
         for sign, side in ((-1.0, upper.flatten(1)), (1.0, lower.flatten(1))):
             wanted = reader.undecided(self.bounds[node]) if reader else upper > lower
-            if steps and wanted.dim() > 2:  # in a wide convolution, tuning takes long and gains little
-                wanted &= wanted.sum(tuple(range(1, wanted.dim())), keepdim=True) <= 128
+            wanted = wanted & self.cone[node] if node in self.cone else wanted
             pairs = wanted.flatten(1).nonzero() if chosen is None else chosen
             owner, neurons = pairs.unbind(1)
-            signs = side.new_full((len(owner),), sign)
+            signs, order = side.new_full((len(owner),), sign), slice(None)
+            if wanted.dim() == 4 and not steps:  # the channels at one position share their windows
+                order = (owner * side.shape[1] + neurons % wanted.shape[2:].numel()).argsort(stable=True)
 
-            def rows(part: slice, neurons: Tensor = neurons, signs: Tensor = signs, owner: Tensor = owner) -> Form:
+            def rows(
+                part: slice, neurons: Tensor = neurons[order], signs: Tensor = signs, owner: Tensor = owner[order]
+            ) -> Form:
                 return Form.of_neurons(neurons[part], signs[part], self.graph.nodes[node].shape, owner[part])
 
-            known, found = sign * side[owner, neurons], self.minima(node, len(owner), rows, steps)
+            known, found = sign * side[owner, neurons], torch.empty_like(signs)
+            found[order] = self.minima(node, len(owner), rows, steps)
             side[owner, neurons] = sign * torch.maximum(known, found)
             if self.ledger:
                 self.ledger.tightened(node, sign > 0, pairs, found > known, self.choices)
+
+
+def _readers(graph: Graph) -> dict[int, Op]:
+    """By node, the operation that is relaxed on its bounds. A smooth one needs those before a ReLU, too."""
+    readers: dict[int, Op] = {}
+    for i, (op, inputs) in reversed(list(graph.steps())):
+        if not op.affine:
+            smooth = op.splits and i in readers and not readers[i].encodable
+            readers |= dict.fromkeys(inputs, readers[i] if smooth else op)
+    return readers
 
 
 def _mixing_depth(node: Node, depths: list[int]) -> int:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.rounding import Rounding, rounded_bounds
-from certlight.certify.devices import chunk_elements
+from certlight.certify.devices import chunk_elements, upload
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Form, Interval
 
@@ -37,7 +38,7 @@ def least(crown: Crown, rows: Tensor, owner: Tensor) -> Tensor:
 def beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
     """The largest distance of `outputs` from the graph's at `x`, among those that no float32 run could give.
 
-    The proved bound is dear, so it is asked only about outputs that two smaller allowances leave unexplained.
+    The proved bound is dear, so it is asked only about outputs that three smaller allowances leave unexplained.
     """
     size = max(1, 8 * chunk_elements(x.device) // graph.neurons)
     distances = (_beyond_rounding(graph, *some) for some in zip(x.split(size), outputs.split(size), strict=True))
@@ -56,6 +57,7 @@ def _beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
         return None
     first_order = _with_errors(graph, values, range(1, len(graph.nodes)))
     assert first_order.rounding
+    explained |= difference.abs() <= _shaken(graph, values, first_order.rounding)
     # An overflow explains any output, and forbids every certificate by itself.
     owner, output = (~explained & ~first_order.rounding.overflows()[:, None]).nonzero().unbind(1)
     sign = difference[owner, output].sign()
@@ -68,6 +70,18 @@ def _beyond_rounding(graph: Graph, x: Tensor, outputs: Tensor) -> float | None:
         if (wrong := ~(seen[own] >= _least_outputs(proved, output[own], sign[own], owner[own] - sample))).any():
             return float(difference[sample, output[own][wrong]].abs().max())
     return None
+
+
+def _shaken(graph: Graph, values: list[Interval], rounding: Rounding) -> Tensor:
+    """How far the outputs move in a few runs whose errors are all as large as they can be, with random signs."""
+    generator, moves = torch.Generator().manual_seed(0), []
+    for _ in range(3):
+        run = [values[0].lower]
+        for i, (op, inputs) in graph.steps():
+            signs = upload(torch.rand(op.shape, generator=generator) - 0.5, run[0].device).sign()
+            run.append(op.forward(*(run[j] for j in inputs)) + signs * rounding.errors[i])
+        moves.append((run[-1] - values[-1].lower).abs())
+    return torch.stack(moves).amax(0)
 
 
 def _least_outputs(crown: Crown, output: Tensor, sign: Tensor, owner: Tensor) -> Tensor:

@@ -93,6 +93,10 @@ class Ledger:
         for steps in self.steps:
             steps.append(note)
 
+    def carried_forward(self, axes: Sequence[np.ndarray]) -> None:
+        for steps, own in zip(self.steps, axes, strict=True):
+            steps.append(step("forward", axes=own))
+
     def tightened(self, node: int, lower: bool, neurons: Tensor, gained: Tensor, choices: Choices) -> None:
         """Row i bounded the neuron `neurons[i, 1]` of the owner `neurons[i, 0]`. Only rows that `gained` are kept."""
         (rows,) = gained.cpu().numpy().nonzero()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.graph.ops import Op, Reshape
-from certlight.certify.graph.values import Shape
+from certlight.certify.graph.values import Interval, Shape
 
 T = TypeVar("T")
 
@@ -37,12 +37,17 @@ class Graph:
     nodes: tuple[Node, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
-        last_use = {source: i for i, node in self.steps() for source in node.inputs}
         values = {0: x}
         for i, node in self.steps():
             values[i] = node.op.forward(*(values[source] for source in node.inputs))
-            values = {source: value for source, value in values.items() if last_use.get(source) != i}
+            values = {source: value for source, value in values.items() if self.last_use[source] > i}
         return values[self.last]
+
+    @cached_property
+    def last_use(self) -> dict[int, int]:
+        """By node, the last one that reads it."""
+        never = dict.fromkeys(range(len(self.nodes)), len(self.nodes))
+        return never | {source: i for i, node in self.steps() for source in node.inputs}
 
     def steps(self) -> Iterator[tuple[int, Node]]:
         """The nodes after the input, with their numbers."""
@@ -54,6 +59,17 @@ class Graph:
         for node in self.nodes[1:]:
             values.append(rule(node, [values[source] for source in node.inputs]))
         return values
+
+    def cone(self, outputs: Tensor, bounds: list[Interval]) -> dict[int, Tensor]:
+        """By node, the neurons on which each sample's wanted `outputs` may depend. Whole nodes are left out."""
+        cone: dict[int, Tensor | None] = {self.last: outputs}
+        for i in range(self.last, 0, -1):
+            (op, inputs), wanted = self.nodes[i], cone.get(i)
+            whole = wanted is None or bool(wanted.all())
+            read = [None] * len(inputs) if whole else op.reads(wanted, *(bounds[j] for j in inputs))
+            for j, more in zip(inputs, read, strict=True):
+                cone[j] = None if more is None or (known := cone.get(j, more)) is None else known | more
+        return {i: wanted for i, wanted in cone.items() if wanted is not None}
 
     @property
     def last(self) -> int:

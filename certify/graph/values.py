@@ -72,6 +72,16 @@ class Tube(NamedTuple):
     slopes: Tensor  # (free inputs, samples, …)
     error: Tensor
 
+    @classmethod
+    def level(cls, y: Interval, inputs: int) -> Tube:
+        return cls((y.lower + y.upper) / 2, y.lower.new_zeros(inputs, *y.lower.shape), (y.upper - y.lower) / 2)
+
+    def or_level(self, y: Interval) -> Tube:
+        """Wherever the interval `y` is about as thin, it takes this tube's place."""
+        level = Tube.level(y, len(self.slopes))
+        thinner = self.error < 0.9 * level.error
+        return Tube(*(torch.where(thinner, own, other) for own, other in zip(self, level, strict=True)))
+
     def interval(self) -> Interval:
         radius = self.slopes.abs().sum(0) + self.error
         return Interval(self.centre - radius, self.centre + radius)
@@ -150,7 +160,7 @@ class Form:
 
     def _by_row(self, windows: Tensor) -> Tensor:
         assert self.patch
-        return windows.index_select(0, self.patch.place)
+        return windows if len(windows) == 1 else windows.index_select(0, self.patch.place)
 
     def neurons(self, rows: Tensor, places: Tensor) -> Tensor:
         """The flat neurons that the coefficients at these flat `places` of these `rows` belong to."""
@@ -160,12 +170,18 @@ class Form:
         """Zero the coefficients that lie beyond the image's edge."""
         ys, xs = self._axis(0), self._axis(1)
         inside = ((ys >= 0) & (ys < self.shape[1]))[:, :, None] & ((xs >= 0) & (xs < self.shape[2]))[:, None, :]
+        if inside.is_cpu and inside.all():
+            return self
         return self.with_coefficients(self.coefficients * self._by_row(inside[:, None].to(self.coefficients.dtype)))
+
+    def _windows(self, values: Tensor) -> Tensor:
+        """One for each place."""
+        return values.reshape(-1).index_select(0, self._index).view(-1, *self.coefficients.shape[1:])
 
     def select(self, values: Tensor) -> Tensor:
         """Line up per-sample `values` of this layer with the coefficients."""
         if self.patch:
-            return self._by_row(values.reshape(-1).index_select(0, self._index).view(-1, *self.coefficients.shape[1:]))
+            return self._by_row(self._windows(values))
         return values if self.owner is None or len(values) == 1 else values.index_select(0, self.owner)
 
     def select_constant(self, values: Tensor) -> Tensor:
@@ -176,6 +192,8 @@ class Form:
 
     def dot(self, rows: Tensor, values: Tensor) -> Tensor:
         """The products of `rows`, shaped like the coefficients, with their samples' `values`."""
+        if self.patch and len(self.patch.owner) <= 8:  # each row with each window, rather than copy the windows
+            return (rows.flatten(1) @ self._windows(values).flatten(1).T).gather(1, self.patch.place[:, None])[:, 0]
         values = self.select(values)
         return rows.flatten(1) @ values.flatten() if len(values) == 1 else total(rows * values)
 
@@ -189,7 +207,9 @@ class Form:
         if not self.patch:
             return self
         rows = self.coefficients.new_zeros(len(self.coefficients), prod(self.shape))
-        rows = rows.scatter_add(1, self._by_row(self._flat_index(0)).flatten(1), self.coefficients.flatten(1))
+        rows = rows.scatter_add(
+            1, self._by_row(self._flat_index(0)).flatten(1).expand(len(rows), -1), self.coefficients.flatten(1)
+        )
         return Form(rows.view(-1, *self.shape), self.shape, self.owner)
 
     def __add__(self, other: Form) -> Form:

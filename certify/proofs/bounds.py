@@ -105,7 +105,7 @@ class Bounds:
     def carry_forward(self, axes: Array) -> None:
         """Refresh every node, with tubes that are linear in the inputs `axes`."""
         check_fits(len(axes) * self.every.lower.size)
-        (lower, upper), axes = self.of[0], np.unique(axes)
+        (lower, upper), axes, self.fresh = self.of[0], np.unique(axes), 0
         error, slopes = (upper - lower) / 2, np.zeros((max(1, len(axes)), *lower.shape))
         slopes[np.arange(len(axes)), axes], error[axes] = error[axes], 0
         tubes = [self._widened(Tube((lower + upper) / 2, slopes, error), self.own * self.of[0].magnitude)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from certlight.certify.proofs.backward import Pass
 from certlight.certify.proofs.layers import Layer
-from certlight.certify.proofs.values import HUGE, Array, Form, Interval
+from certlight.certify.proofs.values import HUGE, Array, Form, Interval, Tube
 
 _NEAR_ZERO = 2.0**-100
 _CELLS = 9  # of the grid on an input's range
@@ -117,6 +117,14 @@ class Curve(Layer):
         back.add(constant.sum(0))
         return [Form(form.at, nu)]
 
+    def tube(self, y: Interval, tubes: list[Tube], *x: Interval) -> Tube:
+        """Between two parallels, with the mean slope of the middle lines."""
+        (centre, slopes, error), slope = tubes[0], self._lines(x[0], 4)[:, 0].mean(0)
+        low, high = (sign * self._least(x[0], np.array(sign), sign * slope) for sign in (1, -1))
+        return Tube(
+            slope * centre + (low + high) / 2, slope * slopes, np.abs(slope) * error + (high - low) / 2
+        ).or_level(y)
+
     def _is_tame(self, x: Interval) -> Array:
         return (self.interval(x).magnitude < HUGE) & ((x.upper - x.lower < 3 * math.pi) | (not self.function.periodic))
 
@@ -140,13 +148,15 @@ class Curve(Layer):
         It is least at a point, unless it falls at one and rises at the next. Then it is above their tangents.
         """
         points, y = self._points(x), self.interval(x)
-        g, rate = factor * self.forward(points) - nu * points, factor * self.function.slope(points) - nu
+        slopes = self.function.slope(points)
+        g, rate = factor * self.forward(points) - nu * points, factor * slopes - nu
+        steepness = np.abs(slopes).max(0) + self.function.absolute + self.function.by_input
         crossing = (rate[1:] * g[:-1] - rate[:-1] * (g[1:] - rate[1:] * np.diff(points, axis=0))) / np.diff(
             rate, axis=0
         )
         least = np.minimum(g.min(0), np.where((rate[:-1] >= 0) | (rate[1:] <= 0), np.inf, crossing).min(0))
         by_intervals = np.minimum(factor * y.lower, factor * y.upper) - np.maximum(nu * x.lower, nu * x.upper)
-        least = np.where(self._is_tame(x), least - self.own * np.abs(factor) * x.magnitude, by_intervals)
+        least = np.where(self._is_tame(x), least - self.own * np.abs(factor) * steepness * x.magnitude, by_intervals)
         sizes = np.abs(least) + np.abs(factor) * (y.magnitude + self.function.absolute) + np.abs(nu) * x.magnitude
         return least - self.own * sizes
 

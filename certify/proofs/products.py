@@ -6,7 +6,7 @@ import numpy as np
 
 from certlight.certify.proofs.backward import Pass
 from certlight.certify.proofs.layers import Layer
-from certlight.certify.proofs.values import HUGE, Array, Form, Interval, dot
+from certlight.certify.proofs.values import HUGE, Array, Form, Interval, Tube, dot
 
 
 def _centre_and_radius(x: Interval) -> tuple[Array, Array]:
@@ -60,9 +60,17 @@ class Product(Layer):
             on_a, on_b = on_a + more_a, on_b + more_b
         return [Form.full(on_a), Form.full(on_b)]
 
+    def tube(self, y: Interval, tubes: list[Tube], *x: Interval) -> Tube:
+        """Between the planes of θ = 0."""
+        (a, b), (c_a, r_a), (c_b, r_b) = tubes, *map(_centre_and_radius, x)
+        error = np.abs(c_b) * a.error + np.abs(c_a) * b.error + r_a * r_b
+        return Tube(c_b * a.centre + c_a * b.centre - c_a * c_b, c_b * a.slopes + c_a * b.slopes, error).or_level(y)
+
 
 class MatMul(Product):
     """Of stacks of matrices. Each output is a sum of so many `terms`, which share one θ."""
+
+    tube = Layer.tube
 
     def __init__(self, shape: tuple[int, ...], terms: int) -> None:
         self.shape, self.terms, self.roundings = shape, terms, 3 * terms + 8

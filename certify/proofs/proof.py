@@ -26,7 +26,9 @@ _FIELDS: dict[str, dict[str, type | str]] = {
     "tighten": {"node": int, "lower": bool, "width": int, "chosen": "b n", **_CHOICES},
     "intervals": {},
     "leaves": {"targets": "u r", "weights": "f r t", "splits": "u 3 s", "on": "b s", "duals": bool, **_CHOICES},
-    "cells": {"names": "u n", "forward": "u a"},
+    "cells": {"names": "u n"},
+    "forward": {"axes": "u a"},
+    "means": {"cells": "u r", "targets": "u r", "weights": "f r t"},
     "split": {"axes": "u a", "parents": "u p", "hulls": "f 2 a p", "along": "u p", "middles": "f p", "names": "u p 2"},
 }
 _KINDS = {"u1": ("b", np.uint8), "u4": ("u", np.int64), "f4": ("f", np.float64), "f8": ("f", np.float64)}
@@ -97,6 +99,9 @@ class Replay:
     def _refresh(self, through: int) -> None:
         self._current(through).refresh(through)
 
+    def _forward(self, axes: Array) -> None:
+        self._current(self.root.last).carry_forward(axes)
+
     def _tighten(self, node: int, lower: bool, width: int, chosen: Array, **choices: Array) -> None:
         require(width > 0, "a step is malformed")
         check_fits(32 * chosen.size)
@@ -159,7 +164,7 @@ class Replay:
         self._covered.add((target, *path))
         self.open[target] &= bool(path)
 
-    def _cells(self, names: Array, forward: Array | None = None) -> None:
+    def _cells(self, names: Array) -> None:
         """The steps up to the next `split` are about these cells. The name 0 starts anew, from the whole box."""
         root = self.root
         if names.tolist() == [0]:
@@ -170,9 +175,18 @@ class Replay:
         bounds = Bounds(root.layers, every, root.float32)
         for side in (0, 1):
             bounds.of[0][side][:] = np.hstack([cell.box[side] for cell in cells])
-        if forward is not None:
-            bounds.carry_forward(forward)
         self._batch = bounds, np.stack([cell.open for cell in cells])
+
+    def _means(self, cells: Array, targets: Array, weights: Array) -> None:
+        """Close targets in some of the current cells, each by a weighted sum of its terms."""
+        assert self._batch
+        require(weights.shape[1] == self.claim.rows.shape[1] and (weights >= 0).all(), "a step is malformed")
+        bounds, still_open = self._batch
+        before = still_open.sum(0)
+        for rows in bounds.chunks(np.arange(len(cells))):
+            excess, _ = self._excess(bounds, targets[rows], weights[rows], cells[rows], Choices())
+            still_open[cells[rows][excess > 0], targets[rows][excess > 0]] = False
+        self._open_cells -= before - still_open.sum(0)
 
     def _split(self, axes: Array, parents: Array, hulls: Array, along: Array, middles: Array, names: Array) -> None:
         """Bound the cells' open targets. Each of the `parents` then hands those that stay open to its two halves."""

@@ -53,6 +53,13 @@ class Tube(NamedTuple):
     slopes: Array  # (free inputs, neurons, cells)
     error: Array
 
+    def or_level(self, y: Interval) -> "Tube":
+        """Wherever the interval `y` is about as thin, it takes this tube's place."""
+        level = (y.lower + y.upper) / 2, 0.0, (y.upper - y.lower) / 2
+        return Tube(
+            *(np.where(self.error < 0.9 * level[2], own, other) for own, other in zip(self, level, strict=True))
+        )
+
     @property
     def radius(self) -> Array:
         return np.abs(self.slopes).sum(0) + self.error

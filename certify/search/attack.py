@@ -19,6 +19,7 @@ class Attack(BatchStage):
 
     steps: int
     restarts: int = 0
+    share: float = 0.5
 
     name = "attack"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
@@ -14,18 +13,29 @@ from torch import Tensor
 from certlight.certify.bounds.ledger import Ledger
 from certlight.certify.devices import CPU, download, free_memory, upload
 from certlight.certify.results.records import NO_MEMORY
-from certlight.certify.search.domains import Domains, positions
-from certlight.certify.search.findings import Ending
-from certlight.certify.search.input_splits import InputSplitter, has_few_inputs
+from certlight.certify.search.domains import Domains, Splitter, positions
 from certlight.certify.search.jobs import Part
-from certlight.certify.search.milp import MilpJob
 from certlight.certify.search.problem import Problem
-from certlight.certify.search.relu_splits import ReluSplitter
-from certlight.certify.search.stages import Context, Stage, Work
 
 STACK_SHARE = 1 / 4  # of the free memory, for all stacks together. What a GPU cannot hold moves to the host.
 MOST_PARTS = 32  # more fully split subproblems than this are one MILP, not many
-_AT_ONCE = 16
+AT_ONCE = 16  # samples that share a batch, at least
+
+
+@dataclass
+class Clock:
+    """One sample's time, which all of its trees share."""
+
+    limit: float
+    seconds: float = 0.0
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.seconds
+
+    @property
+    def slow(self) -> bool:
+        return self.seconds > min(0.5, self.limit / 20)
 
 
 @dataclass(eq=False)
@@ -35,15 +45,18 @@ class Tree:
     sample: int
     key: int
     floor: Tensor
-    limit: float
+    clock: Clock
     stack: list[Domains]
     stuck: list[Domains] = field(default_factory=list)
-    seconds: float = 0.0
     failure: str | None = None
+    volume: float = 0.0  # of what was open once the roots had been bounded
+    closed: float = 0.0  # the share of that
 
-    @property
-    def slow(self) -> bool:
-        return self.seconds > min(0.5, self.limit / 20)
+    def measure(self) -> None:
+        """A domain counts for half as much as its parent."""
+        volume = sum(float((0.5 ** domains.depth.numpy()).sum()) for domains in self.stack + self.stuck)
+        self.volume = self.volume or volume
+        self.closed = max(0.0, 1 - volume / self.volume) if self.volume else 1.0
 
     def pop(self, count: int) -> list[Domains]:
         parts = []
@@ -65,54 +78,19 @@ class Handover(NamedTuple):
     parts: list[Part] | None
     failure: str | None
 
-
-def can_branch(problem: Problem) -> bool:
-    return problem.clauses.rows.shape[2] == 1 or has_few_inputs(problem)
-
-
-@dataclass
-class Branch(Stage):
-    """Runs here, and leaves to the MILP what it cannot finish. For the samples that are `rivalled`, the two race."""
-
-    rivalled: Callable[[Problem, Context], Tensor]
-
-    def run(self, problem: Problem, context: Context) -> Work:
-        jobs, waiting = context.jobs, set(problem.question.keys[self.rivalled(problem, context)].tolist())
-        branching = Branching(problem, context.settings.attack, context.deadline)
-        while branching.busy:
-            # A GPU leaves the cores idle. On a CPU, the MILP joins in only where branching is not quick.
-            for tree in branching.trees:
-                if tree.key in waiting and (tree.slow or problem.device.type == "cuda"):
-                    waiting.remove(tree.key)
-                    jobs.rivals[tree.key] = jobs.start(MilpJob, branching.problem_of(tree))
-            with jobs.sharing_cores():
-                handovers = branching.step()
-            for handover in handovers:
-                yield from _end_or_solve(handover, context)
-            for ending in jobs.winners():
-                branching.drop(int(ending.problem.question.keys))
-                yield ending
-            yield from jobs.collect(keep=len(jobs.final))
-        return problem.take(slice(0))
-
-
-def _end_or_solve(handover: Handover, context: Context) -> Iterator[Ending]:
-    key, problem, parts, failure = handover
-    if rival := context.jobs.rivals.pop(key, None):
-        rival.cancel()
-    if problem.open.any() and not problem.blurred and failure != "timeout":
-        context.jobs.final.append(context.jobs.start(MilpJob, problem, parts))
-    else:
-        yield Ending(problem, "branching", failure)
+    @property
+    def decisive(self) -> bool:
+        """Whether no other way to split is worth waiting for."""
+        return bool(self.parts or self.failure == "timeout" or not self.problem.open.any() or self.problem.blurred)
 
 
 class Branching:
     """Call `step` while `busy`. A sample is handed over when settled, out of time or memory, or fully split."""
 
-    def __init__(self, problem: Problem, attack: bool, deadline: float) -> None:
+    def __init__(self, problem: Problem, splitter: Splitter, clocks: list[Clock], deadline: float) -> None:
         self.problem, self._deadline, self._keys = problem, deadline, problem.question.keys.tolist()
-        self._splitter = (InputSplitter if has_few_inputs(problem) else ReluSplitter)(problem, attack)
-        self._waiting, self._limits = problem.by_promise().tolist(), problem.time_left.tolist()
+        self.splitter, self._clocks, self._waiting = splitter, clocks, problem.by_promise().tolist()
+        self.seconds, self.latest_round, self._settled = 0.0, 0.0, 0
         self._open = problem.open.cpu()  # as of the latest round
         self._room_on_host, self._room_on_device = (STACK_SHARE * free_memory(each) for each in (CPU, problem.device))
         self.trees: list[Tree] = []
@@ -121,17 +99,26 @@ class Branching:
     def busy(self) -> bool:
         return bool(self.trees or self._waiting)
 
+    @property
+    def pace(self) -> float:
+        """The samples that it has closed in a second, parts of them included."""
+        return (self._settled + sum(tree.closed for tree in self.trees)) / self.seconds if self.seconds else 0.0
+
+    def has(self, key: int) -> bool:
+        return key in [*(tree.key for tree in self.trees), *(self._keys[sample] for sample in self._waiting)]
+
     def drop(self, key: int) -> None:
         """Forget a sample that was settled elsewhere."""
         self.trees = [tree for tree in self.trees if tree.key != key]
+        self._waiting = [sample for sample in self._waiting if self._keys[sample] != key]
 
     def step(self) -> list[Handover]:
         problem = self.problem
-        while self._waiting and len(self.trees) < max(_AT_ONCE, self._splitter.size // 64):
+        while self._waiting and len(self.trees) < max(AT_ONCE, self.splitter.size // 64):
             sample = self._waiting.pop(0)
             floor = torch.where(problem.open[sample], inf, problem.proved.lower[sample])
-            roots = self._splitter.roots(sample, positions(self._open[sample]))
-            self.trees.append(Tree(sample, self._keys[sample], floor, self._limits[sample], [roots]))
+            roots = self.splitter.roots(sample, positions(self._open[sample]))
+            self.trees.append(Tree(sample, self._keys[sample], floor, self._clocks[sample], [roots]))
         if monotonic() < self._deadline:
             self._expand()
         self._open, blurred = self._with_overflow_moved(problem.open, problem.blurred)
@@ -140,28 +127,29 @@ class Branching:
             self.trees[sizes.index(max(sizes))].failure = "branching reached its memory limit"
         ended, unsettled = [], (self._open.any(1) & ~blurred).tolist()
         for tree in self.trees:
-            if tree.stack and (tree.seconds >= tree.limit or monotonic() >= self._deadline):
+            if tree.stack and (tree.clock.left <= 0 or monotonic() >= self._deadline):
                 tree.failure = "timeout"
             crowded = sum(domains.size for domains in tree.stuck) > MOST_PARTS
             if not tree.stack or tree.failure or crowded or not unsettled[tree.sample]:
                 ended.append(tree)
         self.trees = [tree for tree in self.trees if tree not in ended]
+        self._settled += sum(not tree.stack and not tree.stuck for tree in ended)
         return [self._hand_over(tree) for tree in ended]
 
     def _expand(self) -> None:
-        started, room, served = monotonic(), self._splitter.size, {}
-        for tree in sorted(self.trees, key=lambda tree: tree.slow):  # each gets a first look before any gets more
-            if tree.seconds < tree.limit and (popped := tree.pop(room)):
+        started, room, served = monotonic(), self.splitter.size, {}
+        for tree in sorted(self.trees, key=lambda tree: tree.clock.slow):  # each gets a first look before any gets more
+            if tree.clock.left > 0 and (popped := tree.pop(room)):
                 served[tree] = popped
                 room -= _size(popped)
         if not served:
             return
         counts = [_size(popped) for popped in served.values()]
-        self._splitter.deadline = min(self._deadline, started + sum(tree.limit - tree.seconds for tree in served))
+        self.splitter.deadline = min(self._deadline, started + sum(tree.clock.left for tree in served))
         page = self.problem.ledger and Ledger.of(counts)
         try:
             batch = Domains.join([part.to(self.problem.device) for popped in served.values() for part in popped])
-            closed, children, stuck = self._splitter.expand(batch, page)
+            closed, children, stuck = self.splitter.expand(batch, page)
             shares = [[_own(each, tree, len(served) == 1) for each in (children, stuck)] for tree in served]
         except torch.OutOfMemoryError:
             self._put_back(served)
@@ -170,16 +158,19 @@ class Branching:
                 tree.floor = torch.minimum(tree.floor, bounds.amin(0))
                 tree.stack += own_children
                 tree.stuck += own_stuck
+                tree.measure()
             if self.problem.ledger and page:
                 for tree, steps in zip(served, page.steps, strict=True):
                     self.problem.ledger.steps[tree.sample] += steps
+        self.latest_round = monotonic() - started
+        self.seconds += self.latest_round
         for tree, count in zip(served, counts, strict=True):
-            tree.seconds += (monotonic() - started) * count / sum(counts)
+            tree.clock.seconds += self.latest_round * count / sum(counts)
 
     def _put_back(self, served: dict[Tree, list[Domains]]) -> None:
         """After a batch that did not fit in memory. The next is half as large."""
         size = sum(map(_size, served.values()))
-        self._splitter.size, self._room_on_device = max(1, size // 2), self._room_on_device / 2
+        self.splitter.size, self._room_on_device = max(1, size // 2), self._room_on_device / 2
         for tree, popped in served.items():
             tree.stack += reversed(popped)
             tree.failure = NO_MEMORY if size == 1 else None
@@ -197,7 +188,7 @@ class Branching:
 
     def problem_of(self, tree: Tree) -> Problem:
         problem = self.problem.one(tree.sample)
-        problem.seconds += tree.seconds
+        problem.seconds += tree.clock.seconds
         return problem
 
     def _hand_over(self, tree: Tree) -> Handover:
@@ -205,7 +196,7 @@ class Branching:
         least = (upload(domains.lower.amin(0), problem.device) for domains in tree.stack + tree.stuck)
         pending = torch.stack([torch.full_like(tree.floor, inf), *least])
         problem.proved.lower = torch.maximum(problem.proved.lower, torch.minimum(tree.floor, pending.amin(0)))
-        parts = self._splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
+        parts = self.splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
         return Handover(tree.key, problem, parts, tree.failure)
 
 

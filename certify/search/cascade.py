@@ -129,4 +129,4 @@ class Cascade:
                 waiting += [question.take(slice(half, None)), question.take(slice(half))]
                 continue
             problem.seconds += (monotonic() - started) / len(problem)
-            yield Paused(problem, policy.stages_for(problem, self.settings))
+            yield Paused(problem, policy.stages_for(self.settings))

@@ -14,22 +14,13 @@ from certlight.certify.bounds.ledger import Ledger, step
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.values import Form, Interval
+from certlight.certify.search.axes import blame
+from certlight.certify.search.costs import backward_pays, forward_pays
 from certlight.certify.search.domains import Domains, Expansion, Splitter, positions
-from certlight.certify.search.problem import FEW_INPUTS, Problem
+from certlight.certify.search.margins import Margins, balanced, weights_of
+from certlight.certify.search.problem import Problem, open_choices
 
-MANY_NEURONS = 2000  # past this, a backward pass for each neuron costs more than it saves in input splits
-FORWARD_INPUTS = 3  # with more, the looser forward bounds need too many splits
 _DEEPEST = 200
-
-
-def has_few_inputs(problem: Problem) -> bool:
-    return problem.region.fills_box and problem.free_inputs <= FEW_INPUTS
-
-
-def carries_forward(problem: Problem) -> bool:
-    """Whether input splits with forward bounds beat any backward pass to the hidden neurons."""
-    large = problem.graph.neurons > MANY_NEURONS and problem.graph.encodable  # smooth operations have no tubes
-    return large and problem.region.fills_box and problem.free_inputs <= FORWARD_INPUTS
 
 
 class _Pairs(NamedTuple):
@@ -53,7 +44,7 @@ class InputSplitter(Splitter):
     def __init__(self, problem: Problem, attack: bool) -> None:
         super().__init__(problem, attack)
         self.size = max(4, min(8192, chunk_elements(problem.device) // problem.graph.neurons // 2))
-        self._forward = carries_forward(problem)
+        self._inputs, self._undecided = problem.free_inputs, problem.undecided
 
     def roots(self, sample: int, targets: Tensor) -> Domains:
         problem, own = self.problem, slice(sample, sample + 1)
@@ -65,12 +56,16 @@ class InputSplitter(Splitter):
         if ledger:
             self._note_cells(ledger, domains)
         crown = self._tighten(domains, ledger)
-        pairs = self._bound(domains, crown)
-        proved, pairs = self._clip(pairs, self.problem.goal[domains.owner[pairs.domain], pairs.target], domains)
+        met: dict[int, Form] = {}
+        pairs = self._bound(domains, crown, met)
+        goal = self.problem.goal[domains.owner[pairs.domain], pairs.target]
+        proved, pairs = self._clip(self._mix(pairs, domains, crown, goal, ledger), goal, domains)
         lower = torch.full_like(domains.lower, inf).index_put_((pairs.domain, pairs.target), pairs.bound)
-        halves, divisible = self.problem.region.split(_hull(pairs, domains.size), _influence(pairs, domains.size))
+        halves, divisible = self.problem.region.split(_hull(pairs, domains.size), self._influence(pairs, crown, met))
 
-        bounds, least, divisible = download(pairs.bound, lower.amin(1), divisible)
+        choices = open_choices(crown.graph, crown.bounds)
+        bounds, least, divisible, choices = download(pairs.bound, lower.amin(1), divisible, choices)
+        self._undecided = float(choices.float().mean())
         self._try_corners(pairs, bounds, domains.owner)
         left = positions(least < inf)
         left = left[least[left].argsort(descending=True)]  # the worst go on top of the stack
@@ -88,17 +83,35 @@ class InputSplitter(Splitter):
         bounds = [Interval(*pair) for pair in zip(domains.state[::2], domains.state[1::2], strict=True)]
         rounding = Rounding.of(graph, bounds[0], self.problem.rounding.arithmetic)  # a small cell has smaller errors
         crown = Crown(graph, bounds, self.deadline, rounding=rounding, ledger=ledger)
-        if self._forward:
+        forward, backward = (pays(self._inputs, self._undecided) for pays in (forward_pays, backward_pays))
+        backward &= bool(domains.depth.any())  # the whole region has had its turn
+        if forward:
             tighten_forward(graph, bounds, rounding)
-        else:
-            crown.tighten(new_box=True)
+            if ledger:
+                ledger.carried_forward([self._axes[sample] for sample in domains.sample[ledger.starts[:-1]]])
+        if backward or not forward:
+            crown.tighten(new_box=not forward, first_only=not backward)
         return crown
 
-    def _bound(self, domains: Domains, crown: Crown) -> _Pairs:
+    def _mix(self, pairs: _Pairs, domains: Domains, crown: Crown, goal: Tensor, ledger: Ledger | None) -> _Pairs:
+        """With the bound on a mean of its terms, for each pair that no single term closes."""
+        if pairs.terms.shape[1] == 1 or not len(rows := (pairs.bound <= goal).nonzero().flatten()):
+            return pairs
+        left, goal = pairs.take(rows), goal[rows]
+        margins = Margins(crown, *self.problem.clauses.of(domains.owner[left.domain], left.target), left.domain)
+        radius = (left.cell.upper - left.cell.lower)[:, None] / 2
+        shares = margins.tune(None, balanced(left.terms - goal[:, None], left.slopes * radius), 4, goal)
+        proved = margins.prove(None, shares)
+        if ledger:
+            closes = proved > goal
+            self._note_means(ledger, left.domain[closes], left.target[closes], weights_of(shares[closes]))
+        return pairs._replace(bound=pairs.bound.index_put((rows,), torch.maximum(left.bound, proved)))
+
+    def _bound(self, domains: Domains, crown: Crown, met: dict[int, Form]) -> _Pairs:
         domain, target = (domains.lower < inf).nonzero().unbind(1)
         rows, constants = self.problem.clauses.of(domains.owner[domain], target)
         form = Form(rows.flatten(0, 1), crown.graph.nodes[-1].shape, domain.repeat_interleave(rows.shape[1]))
-        form, constant = crown.substitute(crown.graph.last, form)
+        form, constant = crown.substitute(crown.graph.last, form, met=met)
         terms = ((crown.input_minimum(form) + constant).view_as(constants) + constants).nan_to_num(-inf, -inf, -inf)
         slopes = form.coefficients.reshape(*terms.shape, -1).nan_to_num(0, 0, 0)
         bound, leading = terms.max(1)
@@ -118,6 +131,14 @@ class InputSplitter(Splitter):
         by_domain = torch.full_like(domains.lower, inf).index_put_((pairs.domain, pairs.target), proved)
         return by_domain, pairs._replace(cell=cell, bound=pairs.bound.masked_fill(done, inf))
 
+    def _influence(self, pairs: _Pairs, crown: Crown, met: dict[int, Form]) -> Tensor:
+        """By cell and input: what a unit of width costs the open bounds, by their slopes and by their slack."""
+        widths, still_open = (crown.bounds[0].upper - crown.bounds[0].lower).flatten(1), pairs.bound < inf
+        slopes = torch.zeros_like(widths).index_add_(0, pairs.domain, pairs.slopes.abs().sum(1) * still_open[:, None])
+        by_slope = _relative((_relative(slopes) + 0.15) * widths)  # the constant keeps any input from staying wide
+        by_slack = _relative(blame(crown, met, still_open.repeat_interleave(pairs.terms.shape[1]), self._inputs))
+        return (by_slope + by_slack) / (widths + 1e-300)
+
     def _try_corners(self, pairs: _Pairs, bounds: Tensor, samples: Tensor) -> None:
         """`bounds` are those of the pairs, on the host."""
         if left := int((bounds < inf).sum()):
@@ -134,14 +155,15 @@ class InputSplitter(Splitter):
 
     @cached_property
     def _axes(self) -> list[np.ndarray]:
-        """Each sample's free inputs."""
-        lower, upper = self.problem.region.box
-        return [np.flatnonzero(free) for free in (upper > lower).cpu().numpy()]
+        return self.problem.axes()
 
     def _note_cells(self, ledger: Ledger, domains: Domains) -> None:
-        for steps, first, own in ledger.by_sample(np.arange(domains.size)):
-            forward = {"forward": self._axes[domains.sample[first]]} if self._forward else {}
-            steps.append(step("cells", names=domains.name[own], **forward))
+        for steps, _, own in ledger.by_sample(np.arange(domains.size)):
+            steps.append(step("cells", names=domains.name[own]))
+
+    def _note_means(self, ledger: Ledger, cells: Tensor, targets: Tensor, weights: Tensor) -> None:
+        for steps, first, own in ledger.by_sample(cells.cpu().numpy()):
+            steps.append(step("means", cells=cells[own] - first, targets=targets[own], weights=weights[own]))
 
     def _note_splits(self, ledger: Ledger, domains: Domains, parents: Tensor, children: Domains) -> None:
         lower, upper = (end.flatten(1).cpu().numpy() for end in children.state[:2])
@@ -164,11 +186,8 @@ def _hull(pairs: _Pairs, domains: int) -> Interval:
     return Interval(endless.scatter_reduce(0, index, lower, "amin"), (-endless).scatter_reduce(0, index, upper, "amax"))
 
 
-def _influence(pairs: _Pairs, domains: int) -> Tensor:
-    """How much each input moves each domain's bounds. The constant keeps any input from staying wide for good."""
-    slopes = pairs.slopes.abs().sum(1).masked_fill((pairs.bound == inf)[:, None], 0)
-    total = slopes.new_zeros(domains, slopes.shape[1]).index_add_(0, pairs.domain, slopes)
-    return total / (total.amax(1, keepdim=True) + 1e-300) + 0.15
+def _relative(scores: Tensor) -> Tensor:
+    return scores / (scores.amax(1, keepdim=True) + 1e-300)
 
 
 def _under(box: Interval, slopes: Tensor, allowance: Tensor) -> Interval:

@@ -26,7 +26,7 @@ _CLEARLY = 1e-6  # of the objective's terms: a margin this far under zero stays 
 
 
 class MilpJob(Job):
-    stage, relax = "milp", False
+    stage, relax, patience = "milp", False, inf
     inconclusive: str | None = "the least margin is so close to zero that rounding could exceed it"
 
     def __init__(self, problem: Problem, parts: list[Part], jobs: Jobs) -> None:
@@ -51,7 +51,8 @@ class MilpJob(Job):
             some = (solution.leaves[i : i + _LEAVES_A_STEP] for i in range(0, len(solution.leaves), _LEAVES_A_STEP))
             solution = replace(solution, leaves=(), proof=b"".join(_as_a_step(each, part, gates) for each in some))
         self._least = min(self._least, solution.value)
-        if solution.value < program.enough and not self.relax:
+        gave_up = solution.failure is not None and self.patience < inf
+        if gave_up or (solution.value < program.enough and not self.relax):
             self.cancel()
         return solution if solution.point is None else replace(solution, point=self._encoding.input_at(solution.point))
 
@@ -80,11 +81,18 @@ class MilpJob(Job):
             gap=min(GAP / 2, _CLEARLY * reach / 100),
             seconds=self._deadline - monotonic(),
             solver=self._settings.solver,
+            patience=self.patience,
             relax=self.relax,
             trust_solver=self._settings.trust_solver,
             keep_above=problem.clauses.needed if problem.ledger else inf,
         )
         return program, relus.names
+
+
+class RivalJob(MilpJob):
+    """It runs beside branching, and frees its core when it makes too little progress."""
+
+    patience = 1.0
 
 
 class LpJob(MilpJob):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -142,6 +143,11 @@ class Problem(Batch):
         return int((self.region.upper > self.region.lower).flatten(1).sum(1).max())
 
     @property
+    def undecided(self) -> float:
+        """The mean count of choices that the hidden bounds leave open."""
+        return float(self.proved.unstable.float().mean())
+
+    @property
     def certified(self) -> Tensor:
         """This is the only way to a proof."""
         return (self.proved.lower > self.clauses.needed).all(1) & ~self.seen.falsified & ~self.proved.overflows
@@ -170,6 +176,15 @@ class Problem(Batch):
     def by_promise(self) -> Tensor:
         """The samples, likely quick ones first, so that a budget settles as many as it can."""
         return (self.goal - self.proved.lower).clamp(min=0).sum(1).argsort()
+
+    def axes(self) -> list[np.ndarray]:
+        """Each sample's free inputs."""
+        return [np.flatnonzero(free) for free in (self.region.upper > self.region.lower).cpu().numpy()]
+
+    def cone(self) -> dict[int, Tensor]:
+        """The neurons that bear on the targets, at the nodes where not all do."""
+        wanted = (self.clauses.rows != 0).flatten(1, 2).any(1)
+        return self.graph.cone(wanted.view_as(self.bounds[-1].lower), self.bounds)
 
     def crown(self, deadline: float = inf) -> Crown:
         return Crown(self.graph, self.bounds, deadline, self.region, self.rounding, self.ledger)

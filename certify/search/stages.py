@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.drift import at_points, least
+from certlight.certify.bounds.forward import tighten_forward
 from certlight.certify.bounds.intervals import interval_minimum
 from certlight.certify.bounds.ledger import Choices, leaves, step
 from certlight.certify.devices import in_smaller_chunks
@@ -48,6 +49,7 @@ class BatchStage(Stage):
     """Raises lower bounds, or finds counterexamples, for the targets still open. `name` goes into `decided_by`."""
 
     name: str
+    share = 0.5  # of the time that is left, the most that it may take
 
     @abstractmethod
     def improve(self, problem: Problem, context: Context, deadline: float) -> None: ...
@@ -55,11 +57,26 @@ class BatchStage(Stage):
     def run(self, problem: Problem, context: Context) -> Work:
         started, left = monotonic(), float(problem.time_left.clamp(min=0).sum())
         with context.jobs.sharing_cores():
-            deadline = min(context.deadline, started + left / 2)  # half is kept for the rest
+            deadline = min(context.deadline, started + self.share * left)
             with suppress(torch.OutOfMemoryError):  # whatever it has proved by then holds
                 in_smaller_chunks(problem.device, lambda: self.improve(problem, context, deadline))
         problem.seconds += (monotonic() - started) / len(problem)
         return (yield from ended(problem, self.name, ~problem.open.any(1)))
+
+
+@dataclass
+class Provided(Stage):
+    """A `stage` that is left out unless its `condition` holds when its turn comes."""
+
+    stage: BatchStage
+    condition: Callable[[Problem, Context], bool]
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+    def run(self, problem: Problem, context: Context) -> Work:
+        return (yield from self.stage.run(problem, context)) if self.condition(problem, context) else problem
 
 
 def ended(problem: Problem, stage: str, which: Tensor) -> Work:
@@ -94,10 +111,12 @@ class LinearBounds(BatchStage):
     name: str
     steps: int = 0
     tighten: int | None = None
+    share: float = 0.5
 
     def improve(self, problem: Problem, context: Context, deadline: float) -> None:
         graph, crown = problem.graph, problem.crown(deadline)
         if self.tighten is not None:
+            crown.cone = problem.cone()
             crown.tighten(self.tighten)
             problem.proved.overflows = problem.rounding.overflows()
             problem.proved.unstable = open_choices(graph, problem.bounds)
@@ -114,6 +133,22 @@ class LinearBounds(BatchStage):
         if problem.ledger:
             _note_leaves(problem, samples, targets, terms, crown.choices)
         problem.prove(samples, targets, terms.amax(-1))
+
+
+class ForwardBounds(BatchStage):
+    """With few free inputs, one pass forward settles most of the ReLUs that would each need a pass backward."""
+
+    name = "crown"
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        if monotonic() > deadline:
+            return
+        tighten_forward(problem.graph, problem.bounds, problem.rounding)
+        if problem.ledger:
+            problem.ledger.carried_forward(problem.axes())
+        problem.proved.overflows = problem.rounding.overflows()
+        problem.proved.unstable = open_choices(problem.graph, problem.bounds)
+        LinearBounds(self.name).improve(problem, context, deadline)
 
 
 def _note_leaves(problem: Problem, samples: Tensor, targets: Tensor, terms: Tensor, choices: Choices) -> None:

@@ -56,6 +56,11 @@ class Pool:
         self._closed = threading.Event()
         weakref.finalize(self, _end_all, self._idle)
 
+    @property
+    def warm(self) -> bool:
+        """Whether a worker is waiting for a program."""
+        return bool(self._idle)
+
     def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._threads.submit(task, *args)
 

@@ -52,6 +52,7 @@ class Program:
     gap: float  # a minimum counts as found when it is known this well
     seconds: float
     solver: str
+    patience: float = inf  # seconds after which it gives up, if at its pace it would not end in time
     relax: bool = False
     trust_solver: bool = False
     keep_above: float = inf  # the solution lists the nodes whose bounds are the first to pass this

@@ -76,14 +76,43 @@ class Relaxation:
 
         It uses the whole matrix, so entries that a solver was not given are paid for, as is float64's error.
         """
-        y = np.concatenate([duals[: self.equalities], np.maximum(duals[self.equalities :], 0)])
         with np.errstate(all="ignore"):
-            reduced = -np.bincount(self.columns, self.values * y[self.rows], len(upper))
-            reduced[-1] += 1
+            y, reduced = self._reduced(duals)
             least = y @ self.rhs + np.minimum(reduced * self.lower, reduced * upper).sum()
             error = self._gamma * (np.abs(y) @ self._sizes + self.upper[-1])
             bound = self.shift + nextafter(self.scale * float(least - error), -inf)
         return nextafter(bound, -inf) if abs(bound) < inf else -inf
+
+    def _reduced(self, duals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The duals with their signs mended, and the variables' reduced costs."""
+        y = np.concatenate([duals[: self.equalities], np.maximum(duals[self.equalities :], 0)])
+        reduced = -np.bincount(self.columns, self.values * y[self.rows], len(self.upper))
+        reduced[-1] += 1
+        return y, reduced
+
+    def worth_of_splits(self, duals: np.ndarray, side: np.ndarray) -> np.ndarray:
+        """About how much of `bound` is owed to each ReLU's `side`."""
+        with np.errstate(all="ignore"):
+            reduced = self._reduced(duals)[1]
+            return self.scale * np.maximum(-reduced[np.where(side < 0, self.z, self.s)], 0) * (side != 0)
+
+    def entanglement(self, side: np.ndarray, variables: np.ndarray) -> np.ndarray:
+        """For each unsplit ReLU: about how many others read the same variables, and could still take either sign.
+
+        What a split ReLU reads is taken to stay at `variables`. An even ReLU counts for more than a lopsided one.
+        """
+        (rows, columns, values), program = map(np.asarray, self._p), self.program
+
+        def by_relu(entries: np.ndarray) -> np.ndarray:
+            return np.bincount(rows, entries, len(side))
+
+        free = np.bincount(columns, side[rows] != 0, len(variables))[columns] == 0
+        held, width = self._p_constants + by_relu(values * variables[columns] * ~free), program.upper - program.lower
+        lower, upper = (held + by_relu(part(values, 0) * free) for part in (np.minimum, np.maximum))
+        undecided = np.minimum(-lower, upper) > 1e-6 * width
+        readers = np.bincount(columns, undecided[rows] & free, len(variables))
+        evenness = undecided * (side == 0) * -lower * upper / width**2
+        return evenness * by_relu(readers[columns] * free) / np.maximum(by_relu(free), 1)
 
     def multipliers(self, duals: np.ndarray, upper: np.ndarray, above: float) -> tuple[np.ndarray, np.ndarray]:
         """The ReLUs' and the terms' `duals`, unscaled. The first are cut to float32 if the bound stays `above`."""

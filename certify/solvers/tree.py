@@ -16,26 +16,35 @@ from certlight.certify.solvers.relaxation import Relaxation
 
 _PRICES = (1e3, 1e7)  # of leaving a node, in units of the objective's largest coefficient
 _EXACT = 1e-9  # a ReLU whose z and s are not both above this needs no split
+_LEVEL = 1e-6  # bounds this close are equal, in units of the objective's largest coefficient
 _PATIENCE = 64  # nodes, after which a solver that is trusted takes over
 
 
+Path = tuple[tuple[int, bool], ...]  # the ReLUs that were split, and if each is on
+
+
 class Node(NamedTuple):
+    rank: tuple[float, int]  # the least bound first, and among equals the latest
     bound: float  # proved
-    order: int
     side: np.ndarray
-    path: tuple[tuple[int, bool], ...] = ()
+    path: Path = ()
 
 
 class Tree:
-    """The open nodes and those that have ended, whose least bound is `floor`, cover the program."""
+    """The open nodes and those that have ended, whose least bound is `floor`, cover the program.
+
+    Where only the sign counts, a closed node keeps its reason: the splits that its bound needs. A split that is not
+    among them was needless, so its other half is closed too (backjumping).
+    """
 
     def __init__(self, program: Program) -> None:
         self.program, self.lp = program, Relaxation(program)
         self._simplex, self._order = Simplex(self.lp), count()
-        self.open = [Node(-inf, 0, program.side.astype(np.int8))]
+        self.open = [Node((-inf, 0), -inf, program.side.astype(np.int8))]
         self.floor, self.value, self.failed, self.nodes = inf, inf, False, 0
         self._best: tuple[float, np.ndarray | None] = inf, None
         self._leaves: list[Leaf] = []
+        self._reasons: dict[Path, set[int]] = {}  # of closed nodes whose other halves are open
 
     @property
     def cutoff(self) -> float:
@@ -46,6 +55,10 @@ class Tree:
     @property
     def done(self) -> bool:
         return not self.open or self.failed or self.value < self.program.enough
+
+    @property
+    def share_closed(self) -> float:
+        return 1 - sum(0.5 ** len(node.path) for node in self.open)
 
     def solution(self, failure: str | None = None) -> Solution:
         bound = min([self.floor, *(node.bound for node in self.open)])
@@ -74,8 +87,8 @@ class Tree:
         elif bound <= self.cutoff and proposal is not None:
             self.note(proposal.variables)
             if bound <= self.cutoff and not self.program.relax:
-                if (relu := self._choose(node, proposal)) is not None:
-                    return self._split(node._replace(bound=bound), relu, proposal)
+                if (relu := self._choose(node := node._replace(bound=bound), proposal)) is not None:
+                    return self._split(node, relu, proposal)
                 self.value = min(self.value, self.lp.claimed(proposal.variables))  # no ReLU is relaxed here
         self.floor = min(self.floor, bound)
         return None
@@ -84,6 +97,9 @@ class Tree:
         """The ReLU whose relaxation is used the most, and is worth the most by the dual of its row z + s ≤ 1."""
         z, s = proposal.variables[self.lp.z], proposal.variables[self.lp.s]
         (relaxed,) = np.nonzero((node.side == 0) & (np.minimum(z, s) > _EXACT))
+        on_the_edge = len(relaxed) and self.cutoff - node.bound < _LEVEL * self.lp.scale  # the duals then say little
+        if on_the_edge and (scores := self.lp.entanglement(node.side, proposal.variables)).any():
+            return int(scores.argmax())
         worth = np.abs(proposal.duals[len(z) + relaxed]) + 1e-6
         return int(relaxed[(np.sqrt((z * s)[relaxed]) * worth).argmax()]) if len(relaxed) else None
 
@@ -95,13 +111,54 @@ class Tree:
     def _half(self, node: Node, relu: int, on: bool) -> Node:
         side = node.side.copy()
         side[relu] = 1 if on else -1
-        return Node(node.bound, -next(self._order), side, (*node.path, (relu, on)))
+        rank = np.floor(node.bound / self.lp.scale / _LEVEL + 0.5), -next(self._order)
+        return Node(rank, node.bound, side, (*node.path, (relu, on)))
 
     def _raised(self, node: Node, bound: float, duals: np.ndarray, upper: np.ndarray) -> float:
-        found = self.lp.bound(duals, upper)
-        if bound <= self.program.keep_above < found:
-            self._leaves.append(Leaf(node.path, *self.lp.multipliers(duals, upper, self.program.keep_above)))
+        found, reason, program = self.lp.bound(duals, upper), None, self.program
+        if found > program.cutoff and program.enough > -inf and node.path:
+            reason, upper, found = self._reason(node, duals, found)
+        if bound <= program.keep_above < found:
+            self._leaves.append(Leaf(node.path, *self.lp.multipliers(duals, upper, program.keep_above)))
+        if reason is not None:
+            self._jump_back(node.path, reason)
         return max(bound, found)
+
+    def _reason(self, node: Node, duals: np.ndarray, bound: float) -> tuple[set[int], np.ndarray, float]:
+        """The splits that close a node, and with those alone the variables' upper bounds and the node's bound."""
+        split = np.array([relu for relu, _ in node.path])
+        worth = self.lp.worth_of_splits(duals, node.side)[split]
+        needless = split[worth.argsort()][np.sort(worth).cumsum() < (bound - self.program.cutoff) / 2]
+        side = node.side.copy()
+        side[needless] = 0
+        if (wider := self.lp.bound(duals, upper := self.lp.upper_at(side))) > self.program.cutoff:
+            return set(split.tolist()) - set(needless.tolist()), upper, wider
+        return set(split.tolist()), self.lp.upper_at(node.side), bound
+
+    def _jump_back(self, path: Path, reason: set[int]) -> None:
+        """Close the ancestors of a closed node, as far as its `reason` and those of their other halves allow."""
+        while path:
+            parent, (relu, on) = path[:-1], path[-1]
+            other = (*parent, (relu, not on))
+            if relu not in reason:
+                self._undo_split(path, other)
+            elif other in self._reasons:
+                reason = (reason | self._reasons.pop(other)) - {relu}
+            else:
+                self._reasons[path] = reason
+                return
+            path = parent
+
+    def _undo_split(self, kept: Path, dropped: Path) -> None:
+        """The leaves under the half that is `kept` hold without that split, and so cover the other half too."""
+        depth = len(kept)
+        self.open = [node for node in self.open if node.path[:depth] != dropped]
+        heapq.heapify(self.open)
+        self._leaves = [
+            leaf._replace(path=kept[:-1] + leaf.path[depth:]) if leaf.path[:depth] == kept else leaf
+            for leaf in self._leaves
+            if leaf.path[:depth] != dropped
+        ]
 
     def _bound(self, node: Node) -> tuple[float, Proposal | None]:
         """A proved bound, and the solver's solution. "Infeasible" proves nothing, so then a priced LP is asked."""
@@ -120,10 +177,11 @@ class Tree:
 
 def minimise(program: Program) -> Solution:
     """The solution's bound holds whatever the solver does, unless it is marked as trusted."""
-    deadline, tree = monotonic() + program.seconds, Tree(program)
-    may_trust = program.trust_solver
+    started, tree = monotonic(), Tree(program)
+    deadline, may_trust = started + program.seconds, program.trust_solver
     while not tree.done:
-        if monotonic() > deadline:
+        spent = monotonic() - started
+        if spent > program.seconds or (spent > program.patience and spent > tree.share_closed * program.seconds):
             return tree.solution("timeout")
         if may_trust and tree.nodes >= _PATIENCE:
             may_trust = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import re
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
@@ -51,6 +52,9 @@ class Bound(NamedTuple):
     lower: End
     upper: End
 
+    def __hash__(self) -> int:
+        return hash((self.input, self.lower.rounded, self.upper.rounded))  # a fraction's hash is slow
+
 
 class Term(NamedTuple):
     """Σ coefficient · Y_index + constant ≤ 0."""
@@ -61,6 +65,7 @@ class Term(NamedTuple):
 
 Ranges = dict[int, tuple[End, End]]  # by input
 Conjunction = tuple[Bound | Term, ...]
+_COMPARISON = re.compile(r"\([<>]=? [XY]_[0-9]+ [-+.0-9e]+\)")
 _TRUE, _FALSE = Term((), -1.0), Term((), 1.0)
 
 
@@ -98,8 +103,24 @@ class _Number(sexpdata.Symbol):
         return Fraction(value)
 
 
+class _Repeated(list[Any]):
+    """A comparison that a query has many times over. It is parsed once, and `read` once."""
+
+    read: list[list[Conjunction]] | None = None
+
+
 class _Parser(sexpdata.Parser):
-    def atom(self, token: str) -> sexpdata.Symbol:
+    """For a text that has no |, which here marks a repeated comparison."""
+
+    def __init__(self, text: str) -> None:
+        counts = Counter(_COMPARISON.findall(text))
+        marks = {found: f" |{number} " for number, (found, count) in enumerate(counts.items()) if count > 1}
+        self._repeated = {mark.strip(): _Repeated(*_Parser(found).parse()) for found, mark in marks.items()}
+        super().__init__(_COMPARISON.sub(lambda found: marks.get(found[0], found[0]), text) if marks else text)
+
+    def atom(self, token: str) -> Any:
+        if token in self._repeated:
+            return self._repeated[token]
         try:
             float(token)
         except ValueError:
@@ -150,6 +171,9 @@ class _Reader:
 
     def factors(self, expression: Any) -> list[list[Conjunction]]:
         """A formula as a conjunction of factors, each of them a list of alternatives."""
+        if isinstance(expression, _Repeated):
+            expression.read = expression.read or self.factors(list(expression))
+            return expression.read
         name, operands = _split(expression)
         if name == "and":
             return [factor for operand in operands for factor in self.factors(operand)]

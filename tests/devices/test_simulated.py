@@ -4,6 +4,7 @@ import copy
 import os
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import certlight
 from certlight import Lipschitz, Predict, Smoothing, Verifier
 from certlight.certify.results.folder import read_records
 from certlight.certify.samples import pixels
-from certlight.certify.search import branching
+from certlight.certify.search import branching, race
 from certlight.certify.search.input_splits import InputSplitter
 from certlight.certify.search.relu_splits import ReluSplitter
 from certlight.train.cli.main import main
@@ -117,9 +118,10 @@ SEARCHES = {
 
 
 def branched(name, device):
-    widths, eps, _ = SEARCHES[name]
+    widths, eps, splitter = SEARCHES[name]
     model, x = mlp(*widths)
-    return verdicts(Verifier(eps, search="branching", workers=1), model, x, device)
+    with patch.object(race, "splitters", lambda _: [splitter]):
+        return verdicts(Verifier(eps, search="branching", workers=1), model, x, device)
 
 
 @pytest.mark.parametrize("name", SEARCHES)
@@ -127,7 +129,6 @@ def test_a_round_of_branching_waits_at_most_five_times(simulate, rounds, name):
     expected, gpu, waits = branched(name, "cpu"), simulate("cuda"), []
 
     def count(search, step):
-        assert isinstance(search._splitter, SEARCHES[name][2])
         gpu.waits.clear()
         handovers = step(search)
         if not handovers:  # a sample's end has waits of its own

@@ -57,6 +57,14 @@ class Affine(Op):
         slopes = self.apply(slopes.flatten(0, 1), self.weight).unflatten(0, slopes.shape[:2])
         return Tube(self.forward(centre), slopes, self.spread(error))
 
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        return [self.links.transpose(Form(wanted.float(), self.shape)).coefficients > 0]
+
+    @cached_property
+    def links(self) -> "Affine":
+        """It adds up the inputs that each output reads."""
+        return replace(self, weight=(self.weight != 0).float(), bias=None)
+
     def spread(self, *distance: Tensor) -> Tensor:
         return self.apply(distance[0], self._magnitudes)
 
@@ -116,16 +124,12 @@ class WeightedSum(Affine):
 
     def float32_error(self, size: Tensor, y: Interval, *x: Interval) -> Tensor:
         # Adding a zero is exact, and most ReLUs are off.
-        additions = self.apply((x[0].magnitude > 0).float(), self._nonzero).to(size.dtype)
+        additions = self.links.forward((x[0].magnitude > 0).float()).to(size.dtype)
         # No partial sum passes the total of the positive terms, or that of the negative ones.
         partial_sum = (size + y.magnitude) / 2
         first_order = ROUNDOFF * (additions * partial_sum + self._PER_TERM * size)
         underflow = (additions + size.sign()) * UNDERFLOW
         return (first_order + underflow) / max(0.0, 1 - self.roundoffs * ROUNDOFF)
-
-    @cached_property
-    def _nonzero(self) -> Tensor:
-        return (self.weight != 0).float()
 
 
 def numbered(shape: Shape, like: Tensor) -> Tensor:

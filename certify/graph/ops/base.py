@@ -120,8 +120,11 @@ class Op(ABC):
 
     def tube(self, tubes: Sequence[Tube], x: Sequence[Interval], y: Interval) -> Tube:
         """Linear bounds carried forward. By default only the output's interval `y` is kept."""
-        flat = y.lower.new_zeros(len(tubes[0].slopes), *y.lower.shape)
-        return Tube((y.lower + y.upper) / 2, flat, (y.upper - y.lower) / 2)
+        return Tube.level(y, len(tubes[0].slopes))
+
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        """For each input, the neurons on which the `wanted` outputs may depend. It only says where work can pay."""
+        return [torch.ones_like(each.lower, dtype=torch.bool) for each in x]
 
     def undecided(self, x: Interval) -> Tensor:
         """The neurons of an input in `x` for which tighter bounds would give a tighter relaxation."""
@@ -130,6 +133,10 @@ class Op(ABC):
     def open_choices(self, x: Interval) -> Tensor:
         """For each sample, how many binaries a program would need for an input in `x`."""
         return self.undecided(x).flatten(1).sum(1)
+
+    def slack(self, form: Form, relaxation: Relaxation) -> Tensor | None:
+        """If it works neuron by neuron: about how much each one's default relaxation takes from each row."""
+        return None
 
     def gaps(self, tuning: Tuning) -> Tensor:
         """If it `tunes`: how much of the latest pass's bound a split of each neuron might win back."""
@@ -245,6 +252,9 @@ class _Unweighted(Monotone):
         centres, each, errors = zip(*tubes, strict=True)
         slopes = self.forward(*(part.flatten(0, 1) for part in each)).unflatten(0, each[0].shape[:2])
         return Tube(self.forward(*centres), slopes, self.forward(*errors))
+
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        return [wanted.reshape(each.lower.shape) for each in x]
 
     def encode(self, x: Sequence[Expressions], bounds: Sequence[Interval], relus: Relus) -> Expressions:
         return sum(x[1:], x[0])

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from math import prod
 
 import torch
@@ -31,11 +32,7 @@ class Conv(WeightedSum):
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def transpose(self, form: Form) -> Form:
-        kernel = self.weight.shape[2:]
-        size = tuple(
-            (form.coefficients.shape[2 + a] - 1) * self.stride[a] + self.dilation[a] * (kernel[a] - 1) + 1
-            for a in (0, 1)
-        )
+        size = self._reach(form.coefficients, 0), self._reach(form.coefficients, 1)
         if form.patch and prod(size) < prod(self.in_shape[1:]):
             patch = form.patch._replace(
                 stride=tuple(form.patch.stride[a] * self.stride[a] for a in (0, 1)),
@@ -46,20 +43,48 @@ class Conv(WeightedSum):
         rows = self._spread(form.dense().coefficients, self.in_shape[1:], self.padding)
         return Form(rows, self.in_shape, form.owner)
 
+    def _reach(self, rows: Tensor, axis: int) -> int:
+        """How many inputs a row's window reads, along one axis."""
+        return (
+            (rows.shape[2 + axis] - 1) * self.stride[axis] + self.dilation[axis] * (self.weight.shape[2 + axis] - 1) + 1
+        )
+
     def _spread(self, rows: Tensor, size: Shape, padding: Shape) -> Tensor:
         window, shape = rows.shape[1:], (self.in_shape[0], *size)
 
         def spread(rows: Tensor) -> Tensor:
-            options = self.stride, padding, self.dilation, self.groups
-            return conv2d_input((len(rows), *shape), self.weight, rows, *options)
+            if rows.dtype == torch.float64:
+                return conv2d_input(
+                    (len(rows), *shape), self.weight, rows, self.stride, padding, self.dilation, self.groups
+                )
+            # The same, with a far cheaper gradient.
+            rest = [size[a] + 2 * padding[a] - self._reach(rows, a) for a in (0, 1)]
+            return F.conv_transpose2d(rows, self.weight, None, self.stride, padding, rest, self.groups, self.dilation)
 
-        if prod(window) * max(prod(window), prod(shape)) > 2**16 or self.weight.requires_grad:
+        if self.weight.requires_grad:
             return spread(rows)
+        if prod(window) * max(prod(window), prod(shape)) > 2**16:
+            many_small = len(rows) >= 16 and prod(window[1:]) <= 64 and self.groups == 1
+            by_taps = many_small and rows.is_cpu and rows.dtype == torch.float64
+            return self._spread_by_taps(rows, size, padding) if by_taps else spread(rows)
         # Between small windows, one matrix product is several times faster than many tiny convolutions.
         if (key := (window, shape, padding)) not in self._window_matrices:
             eye = torch.eye(prod(window), dtype=rows.dtype, device=rows.device)
             self._window_matrices[key] = spread(eye.view(-1, *window)).flatten(1)
         return (rows.flatten(1) @ self._window_matrices[key]).view(-1, *shape)
+
+    def _spread_by_taps(self, rows: Tensor, size: Shape, padding: Shape) -> Tensor:
+        """In float64 torch takes the rows one by one. With the rows innermost, each tap is one large product."""
+        columns, (channels, *kernel) = rows.permute(1, 2, 3, 0).contiguous(), self.weight.shape[1:]
+        spread = rows.new_zeros(channels, *(side + 2 * pad for side, pad in zip(size, padding, strict=True)), len(rows))
+        for tap in product(*map(range, kernel)):
+            ys, xs = (
+                slice(k * gap, k * gap + (count - 1) * stride + 1, stride)
+                for k, gap, count, stride in zip(tap, self.dilation, rows.shape[2:], self.stride, strict=True)
+            )
+            spread[:, ys, xs] += torch.tensordot(self.weight[..., tap[0], tap[1]], columns, ([0], [0]))
+        inside = spread[:, padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
+        return inside.permute(3, 0, 1, 2).contiguous()
 
     @cached_property
     def _window_matrices(self) -> dict[tuple[Shape, ...], Tensor]:

@@ -5,6 +5,7 @@ A line's slope is a guess from a few points. Its offset is then proved, for what
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import pi
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from certlight.certify.graph.functions import FUNCTIONS, Function, power
 from certlight.certify.graph.ops.base import Op, Substitution, Tuning, huge
-from certlight.certify.graph.values import Form, Interval, total
+from certlight.certify.graph.values import Form, Interval, Tube, total
 
 _CELLS = 9  # of the grid on an input's range
 _LEFT, _MIDDLE, _RIGHT = 1, 4, 7  # the cells at which lines touch
@@ -93,6 +94,21 @@ class Curve(Op):
             tuning.next_beta = (rows * line[0] - through).detach()
         return [form.with_coefficients(through)], total(constant)
 
+    def tube(self, tubes: Sequence[Tube], x: Sequence[Interval], y: Interval) -> Tube:
+        """Between two parallels, with the mean slope of the middle lines."""
+        (centre, slopes, error), envelope = tubes[0], self.relax(*x)
+        slope, one = envelope.middle[:, 0].mean(0), centre.new_ones(())
+        low, high = envelope.least(one, slope), -envelope.least(-one, -slope)
+        return Tube(slope * centre + (low + high) / 2, slope * slopes, slope.abs() * error + (high - low) / 2).or_level(
+            y
+        )
+
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        return [wanted]
+
+    def slack(self, form: Form, relaxation: Envelope) -> Tensor:
+        return form.coefficients.abs() * form.select(relaxation.gap)
+
     def gaps(self, tuning: Tuning) -> Tensor:
         assert tuning.form and tuning.side is not None
         split, part, whole = tuning.lines[torch.float32]
@@ -143,6 +159,7 @@ class Envelope:
         self._on_grid, self._cell = function.value(grid).detach(), ((safe.upper - safe.lower) / _CELLS).detach()
         self._points = torch.cat([grid, *(bend[None] for bend in function.within(safe, function.bends))]).sort(0).values
         self._values, self._slopes = function.value(self._points), function.slope(self._points)
+        self._steepness = self._slopes.detach().abs().amax(0) + function.absolute + function.by_input
 
     middle = cached_property(lambda self: self._lines(_MIDDLE))
     left = cached_property(lambda self: self._lines(_LEFT))
@@ -152,7 +169,8 @@ class Envelope:
     def gap(self) -> Tensor:
         """Between the middle lines, at the centre. Too little to be worth a split counts as none."""
         slope, offset = self.middle[1] - self.middle[0]
-        return torch.nn.functional.threshold((slope * (self.x.lower + self.x.upper) / 2 + offset).nan_to_num(), 1e-5, 0)
+        gap = (slope * (self.x.lower + self.x.upper) / 2 + offset).nan_to_num()
+        return gap * (gap > 1e-5 * (self._y.magnitude + self.curve.function.absolute).clamp(max=1))
 
     def _lines(self, cell: int) -> Tensor:
         """With the slopes that the grid's lower and upper hulls have in this `cell`."""
@@ -184,4 +202,4 @@ class Envelope:
         crossing = (rate[1:] * g[:-1] - rate[:-1] * (g[1:] - rate[1:] * width)) / span
         least = torch.minimum(g.amin(0), torch.where(dips, crossing, g[1:]).amin(0))
         sizes = least.abs() + factor.abs() * (self._y.magnitude + self.curve.function.absolute)
-        return least - self.curve.own_error * sizes - (factor.abs() + nu.abs()) * self.rounded
+        return least - self.curve.own_error * sizes - (factor.abs() * self._steepness + nu.abs()) * self.rounded

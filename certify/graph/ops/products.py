@@ -1,6 +1,7 @@
 """Products of two layers, bounded by McCormick's planes."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.graph.ops.base import Op, Relaxation, Substitution, Tuning, huge
-from certlight.certify.graph.values import Form, Interval, total
+from certlight.certify.graph.values import Form, Interval, Tube, total
 
 
 class Bilinear(Op):
@@ -74,6 +75,18 @@ class Product(Bilinear):
 
     def _onto(self, rows: Tensor, other: Tensor, first: bool) -> Tensor:
         return rows * other
+
+    def tube(self, tubes: Sequence[Tube], x: Sequence[Interval], y: Interval) -> Tube:
+        """Between the planes of θ = 0."""
+        (a, b), (c_a, r_a, c_b, r_b) = tubes, self.relax(*x)
+        error = c_b.abs() * a.error + c_a.abs() * b.error + r_a * r_b
+        return Tube(c_b * a.centre + c_a * b.centre - c_a * c_b, c_b * a.slopes + c_a * b.slopes, error).or_level(y)
+
+    def slack(self, form: Form, relaxation: Relaxation) -> Tensor:
+        return form.coefficients.abs() * form.select(relaxation[1] * relaxation[3])
+
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        return [wanted, wanted]
 
     @property
     def roundoffs(self) -> int:

@@ -54,6 +54,9 @@ class ReLU(Monotone):
     def undecided(self, x: Interval) -> Tensor:
         return (x.lower < 0) & (x.upper > 0)
 
+    def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
+        return [wanted]
+
     def relax(self, *x: Interval) -> Lines:
         below, above = x[0].lower.clamp(max=0), x[0].upper.clamp(min=0)
         width = above - below
@@ -63,17 +66,21 @@ class ReLU(Monotone):
     def substitute(self, form: Form, relaxation: Lines, tuning: Tuning | None) -> Substitution:
         rows, constraints = form.coefficients, None
         if tuning is None:
-            alpha, chord, intercept = (form.select(part) for part in relaxation)
+            alpha, chord, intercept = form.select(relaxation.alpha), form.select(relaxation.chord), None
         else:
             fixed, unstable, chord, intercept, side = _tuned_lines(form, relaxation, tuning)
             alpha, beta = tuning.alpha_and_beta(rows.dtype)
             alpha, constraints = torch.addcmul(fixed, alpha, unstable), None if side is None else side * beta
         positive = rows.relu()
         negative = rows - positive
-        through, constant = torch.addcmul(positive * alpha, negative, chord), total(negative * intercept)
+        through = torch.addcmul(positive * alpha, negative, chord)
+        constant = form.dot(negative, relaxation.intercept) if intercept is None else total(negative * intercept)
         if self.slope:
             through, constant = torch.lerp(through, rows, self.slope), (1 - self.slope) * constant
         return [form.with_coefficients(through if constraints is None else through - constraints)], constant
+
+    def slack(self, form: Form, relaxation: Lines) -> Tensor:
+        return form.coefficients.abs() * form.select(relaxation.intercept)
 
     def gaps(self, tuning: Tuning) -> Tensor:
         """A ReLU that is bounded by its lower line, and not by its chord, comes last."""

@@ -1,7 +1,6 @@
 """Every way to a verdict leaves evidence that the checker confirms."""
 
 import json
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -16,8 +15,9 @@ from certlight.certify.onnx_export import to_onnx
 from certlight.certify.proofs.network import read_network
 from certlight.certify.proofs.replays import Run
 from certlight.certify.results.answers import AnswerFolder
-from certlight.certify.search import branching, input_splits, policy
+from certlight.certify.search import branching, costs, policy
 from certlight.certify.search.queries import answer_query
+from certlight.certify.search.relu_splits import ReluSplitter
 from certlight.certify.specs.vnnlib import read_query
 from tests.certify.graph import zoo
 from tests.certify.proofs.folders import certify, mlp, statuses, steps_of
@@ -45,7 +45,7 @@ def test_every_layer(name, pool, tmp_path):
     """The file means the model to ONNX and to the checker, whose bounds are as tight as the verifier's."""
     model, x = zoo.network(name).requires_grad_(False), zoo.images(1)
     model[-1].bias.data[0] += 50
-    with patch.object(policy, "STAGES", policy.STAGES[:3]):
+    with patch.object(policy, "STAGES", policy.STAGES[:5]):
         (record,) = certlight.Verifier(0.03, method="crown", objective="margin", arithmetic="real")(model, x, [0])
         model = model.double()
         model[-1].bias.data[0] -= record.margin_lower - 1e-5
@@ -86,11 +86,11 @@ def test_the_search_on_every_choice_and_region(pool, tmp_path, layer, threat, se
         pytest.skip("bounds are carried forward only from a few inputs")
     x = torch.rand(1, 1, 5, 5, generator=torch.Generator().manual_seed(1))
     model, options = barely_robust(pool, small(LAYERS[layer]), x, **THREATS[threat]), THREATS[threat]
-    forward = patch.object(input_splits, "MANY_NEURONS", 0) if search == "forward" else nullcontext()
+    forward = patch.object(costs, "_SAVING", 0 if search == "forward" else 10**9)
     with patch.object(policy, "STAGES", policy.STAGES[:1]), forward:
         (record,) = certify(tmp_path, pool, model, x, y=[0], search=search.replace("forward", "branching"), **options)
     assert record.decided_by in ("milp", "branching") and statuses(tmp_path) == ["holds"]
-    assert any("forward" in each for each in steps_of(tmp_path)) == (search == "forward")
+    assert any(each["step"] == "forward" for each in steps_of(tmp_path)) == (search == "forward")
 
 
 def test_leaves_that_branching_hands_to_the_milp(pool, tmp_path, monkeypatch):
@@ -99,7 +99,7 @@ def test_leaves_that_branching_hands_to_the_milp(pool, tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(17, 3), nn.ReLU(), nn.Linear(3, 4), certlight.MaxMin(), nn.Linear(4, 2))
     model[0].bias.data, model[2].bias.data = -model[0].weight.sum(1).detach() / 2, torch.zeros(4)
     model = barely_robust(pool, model.requires_grad_(False), x := torch.full((1, 17), 0.5), 0.3)
-    with patch.object(policy, "STAGES", policy.STAGES[:1]), patch.object(branching.ReluSplitter, "_prove", never):
+    with patch.object(policy, "STAGES", policy.STAGES[:1]), patch.object(ReluSplitter, "_prove", never):
         (record,) = certify(tmp_path, pool, model, x, 0.3, [0], search="branching")
     assert record.decided_by == "milp" and statuses(tmp_path) == ["holds"]
     assert min(len(each["on"]) for each in steps_of(tmp_path) if each["step"] == "leaves") >= 3

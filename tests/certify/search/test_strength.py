@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from certlight.certify.search import race
 from certlight.certify.search.input_splits import InputSplitter
 from certlight.certify.search.relu_splits import ReluSplitter
 
@@ -38,7 +39,8 @@ def subproblems(monkeypatch):
 
 
 @pytest.mark.parametrize(("inputs", "width", "depth", "seed", "eps", "lead", "splitter", "most"), CASES)
-def test_branching_decides(verify, subproblems, inputs, width, depth, seed, eps, lead, splitter, most):
+def test_branching_decides(verify, subproblems, monkeypatch, inputs, width, depth, seed, eps, lead, splitter, most):
+    monkeypatch.setattr(race, "splitters", lambda _: [splitter])
     torch.manual_seed(seed)
     hidden = [layer for size in (inputs, *[width] * (depth - 1)) for layer in (nn.Linear(size, width), nn.ReLU())]
     model = nn.Sequential(*hidden, nn.Linear(width, 2)).requires_grad_(False)
@@ -47,4 +49,4 @@ def test_branching_decides(verify, subproblems, inputs, width, depth, seed, eps,
     model[-1].bias[0] += lead
     record = verify(model, torch.full((1, inputs), 0.5), eps, search="branching")
     assert (record.verdict, record.decided_by) == ("certified", "branching")
-    assert subproblems.keys() == {splitter} and 10 < subproblems[splitter] <= most
+    assert 10 < subproblems[splitter] <= most

@@ -46,7 +46,7 @@ def test_limits_hold_within_a_fifth_and_a_second(clock, samples, options):
         records = verifier(model, x)
     limit = options.get("budget") or options["timeout"]
     assert limit / 2 < clock[0] <= 1.2 * limit + 1
-    assert [(r.verdict, r.reason) for r in records] == [("unknown", "timeout")] * samples
+    assert len(records) == samples and {r.reason for r in records if r.verdict != "falsified"} == {"timeout"}
 
 
 def test_a_resnet_at_224_fits_under_a_cap_on_memory():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from certlight import InputError, Verifier, load_onnx
-from certlight.certify.search import branching, input_splits, jobs, policy
+from certlight.certify.search import branching, input_splits, jobs, policy, race
 from certlight.datamodules.sources import load_split
 from tests.certify.search.enumeration import NETWORKS, case, least_margins
 
@@ -28,6 +28,11 @@ def bare(monkeypatch):
     monkeypatch.setattr(policy, "STAGES", policy.STAGES[:1])
 
 
+def only_forward(monkeypatch):
+    monkeypatch.setattr(input_splits, "forward_pays", lambda *_: True)
+    monkeypatch.setattr(input_splits, "backward_pays", lambda *_: False)
+
+
 @pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_verdicts_on_either_side_of_zero(verify, bare, kind, seed):
     for margin, verdict in ((0.002, "certified"), (-0.002, "falsified")):
@@ -41,7 +46,7 @@ def test_verdicts_on_either_side_of_zero(verify, bare, kind, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_input_splits_as_a_large_network_gets_them(verify, bare, monkeypatch, seed):
     kind = "narrow"  # the others have too many inputs to be split
-    monkeypatch.setattr(input_splits, "MANY_NEURONS", 0)
+    only_forward(monkeypatch)
     for margin, verdict in ((0.002, "certified"), (-0.002, "falsified")):
         record = verify(*case(kind, seed, EPS, margin)[:2], EPS, search="branching")
         assert record.verdict == verdict and record.margin_lower <= margin + 1e-6
@@ -136,9 +141,10 @@ def test_exact_l2_is_refused_with_the_methods_that_apply():
 
 
 @pytest.mark.parametrize("kind", ["narrow", "wide", "overlap", "average"])
-@pytest.mark.parametrize("many", [0, input_splits.MANY_NEURONS])
-def test_lighting_agrees_with_a_grid(verify, monkeypatch, kind, many):
-    monkeypatch.setattr(input_splits, "MANY_NEURONS", many)
+@pytest.mark.parametrize("forward", [False, True])
+def test_lighting_agrees_with_a_grid(verify, monkeypatch, kind, forward):
+    if forward:
+        only_forward(monkeypatch)
     model, x, _ = case(kind, 0, EPS, 0.0)
     b, c = torch.cartesian_prod(torch.linspace(-0.3, 0.2, 201), torch.linspace(0.5, 1.6, 201)).T
     shape = (-1, *[1] * (x.dim() - 1))
@@ -183,8 +189,7 @@ def test_smt_states_its_size_limit(verify):
 @pytest.mark.parametrize("margin", [0.002, -0.002])
 def test_the_milp_and_branching_side_by_side_give_one_right_record(verify, bare, monkeypatch, margin):
     started, start = [], jobs.Jobs.start
-    monkeypatch.setattr(policy, "MILP_FIRST", 0)
-    monkeypatch.setattr(branching.Tree, "slow", True)
+    monkeypatch.setattr(race, "_waits_for_the_milp", lambda problem, _: [0.0] * len(problem))
     monkeypatch.setattr(jobs.Jobs, "start", lambda *args: started.append(start(*args)) or started[-1])
     for seed in range(3):
         assert verify(*case("wide", seed, EPS, margin)[:2], EPS).verdict == ("certified" if margin > 0 else "falsified")
