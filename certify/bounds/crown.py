@@ -210,7 +210,8 @@ class Crown:
             wanted = wanted & self.cone[node] if node in self.cone else wanted
             pairs = wanted.flatten(1).nonzero() if chosen is None else chosen
             owner, neurons = pairs.unbind(1)
-            signs, order = side.new_full((len(owner),), sign), slice(None)
+            signs = side.new_full((len(owner),), sign)
+            order: slice | Tensor = slice(None)
             if wanted.dim() == 4 and not steps:  # the channels at one position share their windows
                 order = (owner * side.shape[1] + neurons % wanted.shape[2:].numel()).argsort(stable=True)
 

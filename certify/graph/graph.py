@@ -65,8 +65,8 @@ class Graph:
         cone: dict[int, Tensor | None] = {self.last: outputs}
         for i in range(self.last, 0, -1):
             (op, inputs), wanted = self.nodes[i], cone.get(i)
-            whole = wanted is None or bool(wanted.all())
-            read = [None] * len(inputs) if whole else op.reads(wanted, *(bounds[j] for j in inputs))
+            before = (bounds[j] for j in inputs)
+            read = [None] * len(inputs) if wanted is None or wanted.all() else op.reads(wanted, *before)
             for j, more in zip(inputs, read, strict=True):
                 cone[j] = None if more is None or (known := cone.get(j, more)) is None else known | more
         return {i: wanted for i, wanted in cone.items() if wanted is not None}

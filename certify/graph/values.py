@@ -207,9 +207,8 @@ class Form:
         if not self.patch:
             return self
         rows = self.coefficients.new_zeros(len(self.coefficients), prod(self.shape))
-        rows = rows.scatter_add(
-            1, self._by_row(self._flat_index(0)).flatten(1).expand(len(rows), -1), self.coefficients.flatten(1)
-        )
+        places = self._by_row(self._flat_index(0)).flatten(1).expand(len(rows), -1)
+        rows = rows.scatter_add(1, places, self.coefficients.flatten(1))
         return Form(rows.view(-1, *self.shape), self.shape, self.owner)
 
     def __add__(self, other: Form) -> Form:

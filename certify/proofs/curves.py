@@ -121,9 +121,8 @@ class Curve(Layer):
         """Between two parallels, with the mean slope of the middle lines."""
         (centre, slopes, error), slope = tubes[0], self._lines(x[0], 4)[:, 0].mean(0)
         low, high = (sign * self._least(x[0], np.array(sign), sign * slope) for sign in (1, -1))
-        return Tube(
-            slope * centre + (low + high) / 2, slope * slopes, np.abs(slope) * error + (high - low) / 2
-        ).or_level(y)
+        tube = Tube(slope * centre + (low + high) / 2, slope * slopes, np.abs(slope) * error + (high - low) / 2)
+        return tube.or_level(y)
 
     def _is_tame(self, x: Interval) -> Array:
         return (self.interval(x).magnitude < HUGE) & ((x.upper - x.lower < 3 * math.pi) | (not self.function.periodic))

@@ -56,9 +56,8 @@ class Tube(NamedTuple):
     def or_level(self, y: Interval) -> "Tube":
         """Wherever the interval `y` is about as thin, it takes this tube's place."""
         level = (y.lower + y.upper) / 2, 0.0, (y.upper - y.lower) / 2
-        return Tube(
-            *(np.where(self.error < 0.9 * level[2], own, other) for own, other in zip(self, level, strict=True))
-        )
+        thinner = self.error < 0.9 * level[2]
+        return Tube(*(np.where(thinner, own, other) for own, other in zip(self, level, strict=True)))
 
     @property
     def radius(self) -> Array:

@@ -111,8 +111,8 @@ def rounds(monkeypatch):
 
 
 SEARCHES = {
-    "ReLU splits": ((20, 16, 16, 2), 0.2, ReluSplitter),
-    "input splits": ((5, 24, 24, 24, 2), 0.3, InputSplitter),
+    "ReLU splits": ((20, 16, 16, 2), 0.25, ReluSplitter),
+    "input splits": ((5, 24, 24, 24, 2), 0.35, InputSplitter),
     "forward bounds": ((2, 360, 360, 360, 2), 0.5, InputSplitter),
 }
 

@@ -99,9 +99,8 @@ class Curve(Op):
         (centre, slopes, error), envelope = tubes[0], self.relax(*x)
         slope, one = envelope.middle[:, 0].mean(0), centre.new_ones(())
         low, high = envelope.least(one, slope), -envelope.least(-one, -slope)
-        return Tube(slope * centre + (low + high) / 2, slope * slopes, slope.abs() * error + (high - low) / 2).or_level(
-            y
-        )
+        tube = Tube(slope * centre + (low + high) / 2, slope * slopes, slope.abs() * error + (high - low) / 2)
+        return tube.or_level(y)
 
     def reads(self, wanted: Tensor, *x: Interval) -> list[Tensor]:
         return [wanted]

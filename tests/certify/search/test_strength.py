@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from certlight.certify.search import race
+from certlight.certify.search import race, relu_splits
 from certlight.certify.search.input_splits import InputSplitter
 from certlight.certify.search.relu_splits import ReluSplitter
 
@@ -41,6 +41,7 @@ def subproblems(monkeypatch):
 @pytest.mark.parametrize(("inputs", "width", "depth", "seed", "eps", "lead", "splitter", "most"), CASES)
 def test_branching_decides(verify, subproblems, monkeypatch, inputs, width, depth, seed, eps, lead, splitter, most):
     monkeypatch.setattr(race, "splitters", lambda _: [splitter])
+    monkeypatch.setattr(relu_splits, "_FEW", 10**9)  # one split a round, so that the counts show how good each is
     torch.manual_seed(seed)
     hidden = [layer for size in (inputs, *[width] * (depth - 1)) for layer in (nn.Linear(size, width), nn.ReLU())]
     model = nn.Sequential(*hidden, nn.Linear(width, 2)).requires_grad_(False)
