@@ -227,6 +227,27 @@ def test_forward_bounds_hold_when_each_sample_has_a_few_free_inputs(name, eps):
         assert_inside(seen, interval)
 
 
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.GELU(), zoo.Call(lambda x: x * x.roll(1, 1))])
+def test_forward_bounds_of_smooth_layers_are_of_second_order(layer):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(1, 30), layer, nn.Linear(30, 1)), torch.full((1, 1), 0.5).double()
+    graph = lower(model, x.float(), torch.float64)
+    bounds, rounding = rounded_bounds(graph, Interval(x - 1e-3, x + 1e-3), "real")
+    tighten_forward(graph, bounds, rounding)
+    ends = graph(torch.cat([x - 1e-3, x + 1e-3]))
+    torch.testing.assert_close(torch.cat(bounds[-1]), ends.sort(0).values, rtol=0, atol=3e-6)
+
+
+def test_the_cone_holds_the_neurons_with_a_gradient():
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Tanh(), nn.Conv2d(2, 1, 2, 2), nn.Tanh(), nn.Flatten())
+    x, wanted = torch.rand(9, 1, 7, 7).double().requires_grad_(), torch.eye(9, dtype=torch.bool)
+    graph = lower(model, x.detach().float(), torch.float64)
+    cone = graph.cone(wanted, interval_bounds(graph, Interval.around(x.detach(), 0.1)))
+    nodes = values(graph, x)
+    for node, gradient in enumerate(torch.autograd.grad(nodes[-1][wanted].sum(), nodes)):
+        assert torch.equal(cone[node], gradient != 0)
+
+
 def test_forward_bounds_are_exact_where_no_choice_is_open():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(27, 2))
