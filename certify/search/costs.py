@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.ops import Affine
 from certlight.certify.graph.values import Interval
 
 MOST_AXES = 64  # free inputs that can be split, or carried forward. Both need memory for each.
@@ -38,6 +37,6 @@ def milp_seconds(graph: Graph, bounds: list[Interval]) -> Tensor:
             entries += (before[0] * undecided).flatten(1).sum(1)
             binaries += undecided.flatten(1).sum(1)
             before = [before[0].masked_fill(undecided, 1)]
-        counts = (op.links if isinstance(op, Affine) else op).forward(*before)
+        counts = op.links.forward(*before)
         reach[i] = counts.clamp(max=(variables + binaries).view(-1, *[1] * len(op.shape)))
     return entries * (_SECONDS_AN_ENTRY[0] + _SECONDS_AN_ENTRY[1] * binaries)

@@ -336,7 +336,7 @@ def test_the_pool_lives_across_epochs_and_ends_on_an_error(tmp_path, monkeypatch
     torch.manual_seed(0)
     model = Failing()
     model.net = nn.Sequential(nn.Flatten(), nn.Linear(4, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 2))
-    run = trainer(tmp_path, ExactCertification(0.5, attack=False, workers=1), max_epochs=3)
+    run = trainer(tmp_path, ExactCertification(0.5, attack=False, search="milp", workers=1), max_epochs=3)
     with pytest.raises(ZeroDivisionError):
         run.fit(model, loader(), loader())
     assert alive[0] == alive[1] != []

@@ -62,7 +62,6 @@ class Affine(Op):
 
     @cached_property
     def links(self) -> "Affine":
-        """It adds up the inputs that each output reads."""
         return replace(self, weight=(self.weight != 0).float(), bias=None)
 
     def spread(self, *distance: Tensor) -> Tensor:

@@ -126,6 +126,11 @@ class Op(ABC):
         """For each input, the neurons on which the `wanted` outputs may depend. It only says where work can pay."""
         return [torch.ones_like(each.lower, dtype=torch.bool) for each in x]
 
+    @property
+    def links(self) -> Op:
+        """An operation that adds up, roughly, the inputs that each output reads."""
+        return self
+
     def undecided(self, x: Interval) -> Tensor:
         """The neurons of an input in `x` for which tighter bounds would give a tighter relaxation."""
         return x.upper > x.lower

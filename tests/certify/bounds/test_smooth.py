@@ -15,6 +15,7 @@ from certlight.certify.graph.values import Form, Interval
 from certlight.certify.onnx_export import to_onnx
 from certlight.certify.onnx_model import start_session
 from certlight.certify.proofs import curves
+from certlight.certify.search import race
 from certlight.certify.solvers.pool import Pool
 from tests.certify.graph import zoo
 from tests.certify.proofs.folders import certify, statuses, steps_of
@@ -119,6 +120,7 @@ def test_two_inputs_are_decided_on_both_sides_of_their_minimum(name, pool, tmp_p
 
 @pytest.mark.parametrize("activation", [nn.Tanh(), nn.GELU(), zoo.Call(lambda x: x * x.roll(1, 1).relu())])
 def test_many_inputs_are_branched_on_neurons(activation, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(race, "MOST_AXES", 0)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(20, 6), activation, nn.Linear(6, 2)).requires_grad_(False)
     model[0].bias.copy_(-model[0].weight.sum(1) / 2)

@@ -220,7 +220,7 @@ def test_a_failing_solver_costs_only_its_own_sample(monkeypatch, accident):
         return solve(pool, replace(program, solver="") if len(calls) == 2 and accident == "raises" else program, stop)
 
     monkeypatch.setattr(Pool, "_ask", sabotaged)
-    with Verifier(0.3, attack=False, workers=1) as verifier:
+    with Verifier(0.3, attack=False, search="milp", workers=1) as verifier:
         records = verifier(model, x.expand(3, -1), torch.zeros(3, dtype=torch.long))
         assert pickle.loads(pickle.dumps(verifier)).settings() == verifier.settings()
         workers = list(verifier._pool._idle)
