@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, product
-from math import inf, nextafter, prod
+from math import frexp, inf, nextafter, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,9 @@ def _atom(form: Linear, closed: bool) -> End | Term:
     if not variables:
         return Term((), -1.0 if constant < 0 or (constant == 0 and closed) else 1.0)
     if all(name[0] == "Y" for name in variables):
-        factors = tuple(sorted((int(name[2:]), float(value)) for name, value in variables.items()))
+        unit = Fraction(2) ** (frexp(max(map(abs, variables.values())))[1] - 1)
+        constant /= unit
+        factors = tuple(sorted((int(name[2:]), float(value / unit)) for name, value in variables.items()))
         require(all(abs(factor) > 1e-200 for _, factor in factors), "a factor is too small for float64")
         # A strict term moves to the next number, which is less than a bound allows for rounding.
         return Term(factors, float(constant) if closed else nextafter(float(constant), inf))

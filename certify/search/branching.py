@@ -81,7 +81,9 @@ class Handover(NamedTuple):
     @property
     def decisive(self) -> bool:
         """Whether no other way to split is worth waiting for."""
-        return bool(self.parts or self.failure == "timeout" or not self.problem.open.any() or self.problem.blurred)
+        problem = self.problem
+        solvable = self.parts and problem.graph.encodable and problem.region.encodable
+        return bool(solvable or self.failure == "timeout" or not problem.open.any() or problem.blurred)
 
 
 class Branching:
@@ -129,8 +131,7 @@ class Branching:
         for tree in self.trees:
             if tree.stack and (tree.clock.left <= 0 or monotonic() >= self._deadline):
                 tree.failure = "timeout"
-            crowded = sum(domains.size for domains in tree.stuck) > MOST_PARTS
-            if not tree.stack or tree.failure or crowded or not unsettled[tree.sample]:
+            if not tree.stack or tree.failure or _size(tree.stuck) > MOST_PARTS or not unsettled[tree.sample]:
                 ended.append(tree)
         self.trees = [tree for tree in self.trees if tree not in ended]
         self._settled += sum(not tree.stack and not tree.stuck for tree in ended)
@@ -196,7 +197,8 @@ class Branching:
         least = (upload(domains.lower.amin(0), problem.device) for domains in tree.stack + tree.stuck)
         pending = torch.stack([torch.full_like(tree.floor, inf), *least])
         problem.proved.lower = torch.maximum(problem.proved.lower, torch.minimum(tree.floor, pending.amin(0)))
-        parts = self.splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
+        few = not tree.stack and 0 < _size(tree.stuck) <= MOST_PARTS
+        parts = self.splitter.parts(Domains.join(tree.stuck), tree.floor) if few else None
         return Handover(tree.key, problem, parts, tree.failure)
 
 

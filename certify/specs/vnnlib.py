@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, product
-from math import inf, nextafter, prod
+from math import frexp, inf, nextafter, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -249,6 +249,13 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
     if not variables:
         return _TRUE if constant < 0 or (constant == 0 and not strict) else _FALSE
     if all(letter == "Y" for letter, _ in variables):
+        # A mean of terms could not balance sizes that lie many decades apart.
+        if power := frexp(max(map(abs, variables.values())))[1] - 1:
+            unit = Fraction(2) ** power
+            variables, constant = (
+                {key: Fraction(value) / unit for key, value in variables.items()},
+                Fraction(constant) / unit,
+            )
         coefficients = tuple(sorted((number, float(value)) for (_, number), value in variables.items()))
         if min(abs(value) for _, value in coefficients) <= 1e-200:
             raise InputError(f"{_quote(expression)} has a factor that is too small for float64; scale both sides")

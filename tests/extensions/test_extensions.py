@@ -47,7 +47,7 @@ def test_an_operation_of_two_inputs_with_no_exact_encoding(drop_in, high, verdic
     low, peak = certlight.bounds(model, box.lower, box.upper)
     assert low <= 0 and 0.25 <= peak <= 0.71
     (record,) = certlight.verify(*question, attack=False, search="milp")
-    assert record.reason == "Product has no exact encoding for a solver"
+    assert "no solver can hold" in record.reason
     assert certlight.Lipschitz(tolerance=1)(model, box.centre)[0].verdict == "unknown"
 
 

@@ -19,6 +19,8 @@ from certlight.certify.graph.values import Form, Interval, Shape, Tube
 ROUNDOFF = 2.0**-24  # float32's unit roundoff, u
 UNDERFLOW = 2.0**-125  # the most that a product and its addition lose, even if subnormal numbers are flushed to zero
 
+_NO_ENCODING = "the bounds are too loose, and no solver can hold an operation that is not piecewise linear"
+
 Relaxation = Any  # whatever an operation's `relax` prepares for its `substitute`
 Substitution = tuple[list[Form], Tensor | None]  # a form over each input, and a constant if there is one
 
@@ -183,10 +185,10 @@ class Op(ABC):
 
     def encode(self, x: Sequence[Expressions], bounds: Sequence[Interval], relus: Relus) -> Expressions:
         """The exact output for one sample, in terms of the inputs and of new variables from `relus`."""
-        raise NoProgramError(f"{type(self).__name__} has no exact encoding for a solver")
+        raise NoProgramError(_NO_ENCODING)
 
     def spelling(self) -> Spelling:
-        raise NoProgramError(f"{type(self).__name__} has no exact encoding for a solver")
+        raise NoProgramError(_NO_ENCODING)
 
     @property
     def products(self) -> int:

@@ -133,6 +133,12 @@ def test_many_inputs_are_branched_on_neurons(activation, pool, tmp_path, monkeyp
     assert any(len(step.get("on", ())) for step in steps_of(tmp_path))
 
 
+def test_input_splits_go_on_when_the_relus_are_all_split(pool, monkeypatch):
+    monkeypatch.setattr(race.Race, "_whose_turn", lambda self, inputs, relus: relus)
+    model = zoo.Call(lambda x: torch.cat([0.251 + 0 * x, (x - 0.1).relu() * (1.1 - x)], 1))
+    assert certify(None, pool, model, torch.tensor([[0.5]]), 0.5, [0])[0].verdict == "certified"
+
+
 @pytest.mark.parametrize("function", [torch.log, torch.sqrt, torch.reciprocal, lambda x: (300 * x).exp()])
 def test_nothing_is_certified_where_a_function_may_be_undefined(function):
     model = zoo.Call(lambda x: torch.cat([function(x).sigmoid() + 2, 0 * x], 1))

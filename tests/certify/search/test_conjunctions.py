@@ -35,12 +35,12 @@ def all_at_most(inputs, limits):
     return "\n".join(lines)
 
 
-def answer(folder, model, limits, search):
+def answer(folder, model, limits, search, more=""):
     """The verdict, with the attack off. The checker confirms it."""
     folder.mkdir()
     inputs = model[0].in_features
     (network := folder / "net.onnx").write_bytes(to_onnx(model, torch.ones(1, inputs)))
-    (query := folder / "query.vnnlib").write_text(all_at_most(inputs, limits))
+    (query := folder / "query.vnnlib").write_text(all_at_most(inputs, limits) + more)
     proofs = AnswerFolder(folder / "out", network, query)
     found = queries.answer_query(
         certlight.load_onnx(network), read_query(query), proofs=proofs, search=search, attack=False
@@ -83,6 +83,15 @@ def test_a_mean_rules_out_what_no_comparison_does_alone(splitter, seed, tmp_path
     summary["proofs"]["files"]["query.vnnlib"] = sha256(false.encode()).hexdigest()
     (folder / "answer.json").write_text(json.dumps(summary))
     assert statuses(folder) == ["fails"] and not certlight.check(folder).faults
+
+
+@pytest.mark.parametrize("search", ["milp", "branching"])
+def test_terms_whose_sizes_lie_decades_apart(search, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Linear(12, 1)).requires_grad_(False)
+    model[-1].bias -= model(torch.full((8,), 0.5))
+    contradiction = "(assert (<= (* 1e6 Y_0) 0)) (assert (>= (* 1e-6 Y_0) 1e-8))"
+    assert answer(tmp_path / "query", model, [100], search, contradiction) == "unsat"
 
 
 def network_of(clauses, variables):

@@ -196,6 +196,18 @@ def test_the_milp_and_branching_side_by_side_give_one_right_record(verify, bare,
     assert started
 
 
+def test_many_fully_split_subproblems_are_one_milp(verify, bare, monkeypatch):
+    given, start = [], jobs.Jobs.start
+    monkeypatch.setattr(jobs.Jobs, "start", lambda *args: given.append(args[3]) or start(*args))
+    monkeypatch.setattr(race, "MOST_AXES", 0)
+    monkeypatch.setattr(branching, "MOST_PARTS", 1)
+    monkeypatch.setattr(race.ReluSplitter, "_prove", lambda self, tuned, *_: tuned.domains.lower.amin(1))
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)).requires_grad_(False)
+    model[0].weight.copy_(torch.tensor([[1.0, -1], [1, -1]])), model[0].bias.zero_()
+    model[2].weight.copy_(torch.tensor([[1.0, -1], [0, 0]])), model[2].bias.copy_(torch.tensor([0.01, 0]))
+    assert verify(model, [[0.5, 0.5]], 0.5, search="branching").verdict == "certified" and given == [None]
+
+
 def test_a_full_queue_is_left_to_the_milp(verify, bare, monkeypatch):
     monkeypatch.setattr(branching, "STACK_SHARE", 0)
     record = verify(*case("narrow", 0, EPS, 0.002)[:2], EPS, search="branching")
