@@ -53,7 +53,7 @@ class ExactCertification(ExactSettings, Certification):
         verifier = (DeferringVerifier if self.background else Verifier)(
             **{name: value for name, value in given.items() if value is not None or name == "range"}
         )
-        self.track([verifier], [] if verifier.relights else verifier.sizes)
+        self.track([verifier], verifier.sizes if verifier.has_radius else [])
         self.when_final: list[Callable[[pl.Trainer, int, dict[str, float]], None]] = []  # told a step, and its metrics
         self._backlog: Backlog | None = None
         self._answers: Answers | None = None

@@ -32,12 +32,23 @@ class Samples(NamedTuple):
         return (self.part(slice(start, start + size)) for start in range(0, len(self.x), size))
 
 
+class Layout(NamedTuple):
+    """How samples that were read in this `shape` lie in the network's input: each entry's flat place in a sample."""
+
+    shape: tuple[int, ...]
+    places: Tensor
+
+    def images(self, x: Tensor) -> Tensor:
+        return x.flatten(1)[:, self.places.flatten().argsort().to(x.device)].view(-1, *self.shape)
+
+
 class Certifier(Settings, ABC):
     """Turns a model and samples into records. A subclass also inherits from its method's settings."""
 
     method: Any  # its name
     cores: int | None = None  # its share of the machine, where whoever runs it knows of other processes
     keeps_proofs = False  # whether its records come with their evidence
+    layout: Layout | None = None  # if its samples were rearranged for the network
 
     def __call__(
         self,

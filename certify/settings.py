@@ -20,6 +20,7 @@ Arithmetic = Literal["float32", "real"]
 Radii = float | Sequence[float] | None
 Span = Sequence[float] | None
 PIXELS = (0.0, 1.0)
+GEOMETRY = {"rotate": 0, "shift": 0, "scale": 1, "brightness": 0, "contrast": 1}  # the values that change nothing
 _ENDLESS = 2.0**127  # stands for an infinite end of a range
 
 # What a field's metadata can say.
@@ -142,9 +143,23 @@ def around(name: str, ends: Any, neutral: float) -> tuple[float, float]:
     """A range that holds the `neutral` value, and by default nothing else."""
     ends = (neutral, neutral) if ends is None else ends
     if not _is_pair(ends) or not -1000 <= ends[0] <= neutral <= ends[1] <= 1000:
-        example = f"{neutral - 0.2:g} {neutral + 0.2:g}"
+        reach = {"rotate": 30, "shift": 2}.get(name, 0.2)
+        example = f"{neutral - reach:g} {neutral + reach:g}"
         raise InputError(f"{name} must be a low and a high number around {neutral:g}, such as {example}; got {ends}")
     return float(ends[0]), float(ends[1])
+
+
+def geometric_ranges(
+    rotate: Span, shift: Span, scale: Span, brightness: Span, contrast: Span, limits: Span
+) -> dict[str, tuple[float, float]]:
+    """By the names of `GEOMETRY`."""
+    given = zip(GEOMETRY, (rotate, shift, scale, brightness, contrast), strict=True)
+    ranges = {name: around(name, ends, GEOMETRY[name]) for name, ends in given}
+    if ranges["scale"][0] < 0.01:
+        raise InputError(f"scale takes factors from 0.01 up, such as 0.9 1.1; got {scale}")
+    if limits != PIXELS and (ranges["brightness"], ranges["contrast"]) != ((0, 0), (1, 1)):
+        raise InputError("brightness and contrast are for images in the range 0 1")
+    return ranges
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:

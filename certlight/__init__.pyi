@@ -7,7 +7,9 @@ from .certify.lipschitz.certifier import Lipschitz as Lipschitz
 from .certify.onnx_model import load_onnx as load_onnx
 from .certify.regions.ball import Ball as Ball
 from .certify.regions.box import Box as Box
+from .certify.regions.geometry import Geometry as Geometry
 from .certify.regions.lighting import Lighting as Lighting
+from .certify.regions.patch import Patch as Patch
 from .certify.results.records import Record as Record
 from .certify.search.api import bounds as bounds
 from .certify.search.api import verify as verify

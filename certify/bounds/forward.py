@@ -5,6 +5,7 @@ import torch
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Interval, Tube
+from certlight.certify.settings import Arithmetic
 
 
 def tighten_forward(graph: Graph, bounds: list[Interval], rounding: Rounding) -> None:
@@ -13,11 +14,23 @@ def tighten_forward(graph: Graph, bounds: list[Interval], rounding: Rounding) ->
     radius = ((upper - lower) / 2).flatten(1)
     widths, free = radius.topk(max(1, int((radius > 0).sum(1).max())))
     slopes = radius.new_zeros(free.shape[1], *radius.shape).scatter_(2, free.T[..., None], widths.T[..., None])
-    box = Tube((lower + upper) / 2, slopes.view(-1, *lower.shape), torch.zeros_like(lower))
-    tubes = {0: box.widened(rounding.errors[0], rounding.own)}
+    tube = Tube((lower + upper) / 2, slopes.view(-1, *lower.shape), torch.zeros_like(lower))
+    bounds[:] = _carried(graph, bounds, tube, rounding)
+
+
+def carried_forward(graph: Graph, box: Interval, tube: Tube, arithmetic: Arithmetic) -> tuple[list[Interval], Rounding]:
+    """Bounds on every node, and the errors that they allow for, for inputs that lie in both `box` and `tube`."""
+    rounding = Rounding.of(graph, box, arithmetic)
+    return _carried(graph, [box], tube, rounding), rounding
+
+
+def _carried(graph: Graph, known: list[Interval], first: Tube, rounding: Rounding) -> list[Interval]:
+    bounds, tubes = known[:1], {0: first.widened(rounding.errors[0], rounding.own)}
     for i, (op, inputs) in graph.steps():
         before = [bounds[j] for j in inputs]
-        bounds[i] = bounds[i].intersect(rounding.interval(i, op, before))
-        tube = op.tube([tubes[j] for j in inputs], before, bounds[i]).widened(rounding.errors[i], rounding.own)
-        bounds[i] = bounds[i].intersect(tube.interval())
+        y = rounding.interval(i, op, before)
+        y = known[i].intersect(y) if i < len(known) else y
+        tube = op.tube([tubes[j] for j in inputs], before, y).widened(rounding.errors[i], rounding.own)
+        bounds.append(y.intersect(tube.interval()))
         tubes = {j: each for j, each in tubes.items() if graph.last_use[j] > i} | {i: tube}
+    return bounds

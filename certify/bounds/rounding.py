@@ -13,6 +13,7 @@ from torch import Tensor
 
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.ops import Op
+from certlight.certify.graph.ops.base import gamma
 from certlight.certify.graph.values import Batch, Interval
 from certlight.certify.settings import Arithmetic
 
@@ -70,4 +71,26 @@ def rounded_bounds(graph: Graph, box: Interval, arithmetic: Arithmetic) -> tuple
     bounds, rounding = [box], Rounding.of(graph, box, arithmetic)
     for i, (op, inputs) in graph.steps():
         bounds.append(rounding.interval(i, op, [bounds[j] for j in inputs]))
+    return bounds, rounding
+
+
+def coarse_bounds(
+    graph: Graph, known: Interval, arithmetic: Arithmetic, start: int = 0, stop: int | None = None
+) -> tuple[list[Interval], Rounding]:
+    """Intervals in half the passes, since a long sum is charged γₙ of its size as part of its radius.
+
+    They run from the `known` bounds on the node `start`, which all paths must pass, to the node `stop`. The errors
+    serve only to tell an overflow, except for those of the graph's last node.
+    """
+    bounds, rounding = [known] * (start + 1), Rounding.of(graph, known, arithmetic)
+    rounding.errors = [rounding.errors[0].flatten(1).amax(1, keepdim=True)] * len(graph.nodes)
+    for i, (op, inputs) in list(graph.steps())[start:stop]:
+        x, share = [bounds[j] for j in inputs], 2 * rounding.own + gamma(op.roundoffs * (arithmetic == "float32"))
+        if i < graph.last and not op.roundoffs:
+            y = op.interval(*x)
+        elif i < graph.last and (widened := op.widened_interval(x, share)):
+            y, rounding.errors[i] = widened, widened.upper - widened.lower
+        else:
+            y = rounding.interval(i, op, x)
+        bounds.append(y)
     return bounds, rounding

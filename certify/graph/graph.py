@@ -99,6 +99,11 @@ class Graph:
         nodes = tuple(Node(node.op.take(samples), node.inputs) for node in self.nodes)
         return self if nodes == self.nodes else Graph(nodes)
 
+    def after(self, node: int) -> Graph:
+        """The graph whose input is this node. No later one may read an earlier one."""
+        rest = (Node(op, tuple(source - node for source in inputs)) for op, inputs in self.nodes[node + 1 :])
+        return Graph((input_node(self.nodes[node].shape), *rest))
+
     def then(self, tail: Graph) -> Graph:
         """The graph that feeds this one's output to `tail`."""
         last, shape = self.last, self.nodes[-1].shape

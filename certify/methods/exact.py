@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from certlight.certify.errors import InputError
 from certlight.certify.settings import (
+    GEOMETRY,
     HIDDEN,
     PIXELS,
     RARE,
@@ -17,6 +18,8 @@ from certlight.certify.settings import (
     around,
     check_choice,
     check_positive,
+    geometric_ranges,
+    whole,
 )
 
 Method = Literal["exact", "smt", "lp", "crown", "ibp"]
@@ -26,7 +29,7 @@ Objective = Literal["decide", "margin", "radius"]
 Norm = Literal["inf", "2", "1"]
 
 _UNABLE: dict[str, tuple[Method, ...]] = {"2": ("exact", "lp", "smt"), "1": ("smt",)}
-_SIZES = ("eps", "brightness", "contrast")
+_SIZES = ("eps", *GEOMETRY, "patch")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,6 +82,11 @@ class ExactSettings(SearchSettings, Settings):
         norm: Of the ball. exact and lp take inf and 1, and smt takes inf. Lipschitz and each noise have their own.
         brightness: In place of eps, the range of b in clip(c·x + b), such as -0.2 0.2.
         contrast: The range of c, such as 0.8 1.2.
+        rotate: The range of an angle in degrees anticlockwise, such as -30 30. It composes with shift, scale,
+            brightness and contrast, and with one eps on top.
+        shift: The range of a move in pixels, to the right and down alike, such as -2 2.
+        scale: The range of a factor on the image's size, such as 0.9 1.1.
+        patch: In place of eps, the side of a square that may lie anywhere and hold anything.
         tolerance: For regression, in place of a class: every output stays within this of its value at the sample.
         objective: Stop at the margin's sign, find the least margin, or find the least distortion that breaks a sample.
         target: For the objective margin, the one class that it is against. The verdict covers all classes.
@@ -89,6 +97,10 @@ class ExactSettings(SearchSettings, Settings):
     norm: str | int = field(default="inf", metadata={"choices": get_args(Norm)})
     brightness: Span = field(default=None, metadata=RARE | {"words": "span"})
     contrast: Span = field(default=None, metadata=RARE | {"words": "span"})
+    rotate: Span = field(default=None, metadata=RARE | {"words": "span"})
+    shift: Span = field(default=None, metadata=RARE | {"words": "span"})
+    scale: Span = field(default=None, metadata=RARE | {"words": "span"})
+    patch: int | None = field(default=None, metadata=RARE)
     tolerance: float | None = field(default=None, metadata=RARE)
     objective: Objective = "decide"
     target: int | None = field(default=None, metadata={"words": "index"})
@@ -113,9 +125,23 @@ class ExactSettings(SearchSettings, Settings):
             raise InputError("the method smt takes only the objective decide")
         if self.target is not None and (self.objective != "margin" or self.target < 0 or self.tolerance):
             raise InputError("target must be a class number, and goes with the objective margin")
+        self.warps = any(ends is not None for ends in (self.rotate, self.shift, self.scale))
         self.relights = self.brightness is not None or self.contrast is not None
-        if self.relights:
+        self.has_radius = not (self.warps or self.relights or self.patch is not None)
+        if self.warps or self.patch is not None:
+            self._check_pictures()
+        elif self.relights:
             self._check_lighting()
+
+    def _check_pictures(self) -> None:
+        if self.eps_scale is not None or self.norm != "inf" or self.objective != "decide":
+            raise InputError("rotate, shift, scale and patch go without eps_scale, norm and objective")
+        if self.patch is not None:
+            if self.warps or self.relights or self.eps is not None:
+                raise InputError("patch goes without eps, rotate, shift, scale, brightness and contrast")
+            self.patch = whole("patch", self.patch)
+        ranges = geometric_ranges(self.rotate, self.shift, self.scale, self.brightness, self.contrast, self.limits)
+        vars(self).update({name: ends for name, ends in ranges.items() if getattr(self, name) is not None})
 
     def _check_lighting(self) -> None:
         ball = self.eps, self.eps_scale, self.target
@@ -128,7 +154,7 @@ class ExactSettings(SearchSettings, Settings):
     @classmethod
     def overridden(cls, tracked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         stale = ["trust_solver"]  # only the command line can ask for that
-        if given.keys() & {"brightness", "contrast"} or given.get("norm") not in (None, tracked.get("norm", "inf")):
+        if given.keys() & set(_SIZES[1:]) or given.get("norm") not in (None, tracked.get("norm", "inf")):
             stale += [*_SIZES, "norm"]
         elif "eps" in given or given.get("objective") == "radius":  # the run's ε was not meant as a ceiling
             stale += _SIZES

@@ -56,7 +56,7 @@ class Bounds:
 
     @classmethod
     def within(cls, layers: list[Layer], box: Interval, float32: bool, least: Least | None = None) -> "Bounds":
-        unknown = np.full((neurons_of(layers) - len(box.lower), 1), np.inf)
+        unknown = np.full((neurons_of(layers) - len(box.lower), box.lower.shape[1]), np.inf)
         bounds = cls(
             layers, Interval(np.vstack([box.lower, -unknown]), np.vstack([box.upper, unknown])), float32, least
         )
@@ -72,8 +72,9 @@ class Bounds:
         return cls(layers, Interval(np.vstack(values), np.vstack(values)), float32=True)
 
     @property
-    def overflows(self) -> bool:
-        return not all((errors < _LARGEST_ERROR).all() for errors in self.errors[1:])
+    def overflowing(self) -> Array:
+        """For each cell."""
+        return ~np.all([(errors < _LARGEST_ERROR).all(0) for errors in self.errors[1:]], 0)
 
     def inputs_of(self, node: int) -> list[Interval]:
         return [self.of[i] for i in self.layers[node].inputs]
@@ -105,10 +106,14 @@ class Bounds:
     def carry_forward(self, axes: Array) -> None:
         """Refresh every node, with tubes that are linear in the inputs `axes`."""
         check_fits(len(axes) * self.every.lower.size)
-        (lower, upper), axes, self.fresh = self.of[0], np.unique(axes), 0
+        (lower, upper), axes = self.of[0], np.unique(axes)
         error, slopes = (upper - lower) / 2, np.zeros((max(1, len(axes)), *lower.shape))
         slopes[np.arange(len(axes)), axes], error[axes] = error[axes], 0
-        tubes = [self._widened(Tube((lower + upper) / 2, slopes, error), self.own * self.of[0].magnitude)]
+        self.carry(Tube((lower + upper) / 2, slopes, error))
+
+    def carry(self, inputs: Tube) -> None:
+        """Refresh every node, for inputs that lie in this tube too."""
+        tubes, self.fresh = [self._widened(inputs, self.own * self.of[0].magnitude)], 0
         for node, layer in enumerate(self.layers[1:], 1):
             self.refresh(node)
             tube = layer.tube(self.of[node], [tubes[i] for i in layer.inputs], *self.inputs_of(node))

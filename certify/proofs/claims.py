@@ -10,8 +10,10 @@ import numpy as np
 
 from certlight.certify.proofs import NoEvidenceError, require
 from certlight.certify.proofs.bounds import check_fits
+from certlight.certify.proofs.covers import Cover
 from certlight.certify.proofs.files import MAX_NETWORK, NO_LABEL, Files
 from certlight.certify.proofs.network import Network, read_network
+from certlight.certify.proofs.pictures import NEUTRAL, Geometry, Patch, Pictures
 from certlight.certify.proofs.proof import Claim, Replay, Step, read_steps
 from certlight.certify.proofs.queries import read_cases
 from certlight.certify.proofs.regions import Ball, Box, Lighting
@@ -24,9 +26,11 @@ Record = dict[str, Any]
 SMOOTHED, PROVED = ("smoothing", "predict"), ("exact", "lp", "crown", "ibp")
 # A setting that is not listed may change what is claimed. The network's file has `mean` and `std` built in.
 _SHARED = {"range", "eps_scale", "mean", "std", "seed"}
-_FOR_BALLS = _SHARED | {"arithmetic", "eps", "norm", "brightness", "contrast", "tolerance", "objective", "target"}
+_CHANGES = {*NEUTRAL, "patch"}
+_FOR_BALLS = _SHARED | _CHANGES | {"arithmetic", "eps", "norm", "tolerance", "objective", "target"}
 _FOR_BALLS |= {"method", "search", "solver", "trust_solver", "attack", "timeout"}
-_FOR_REGIONS = {"arithmetic", "region", "norm", "range", "eps_scale", "brightness", "contrast", "against"}
+_FOR_REGIONS = _CHANGES | {"arithmetic", "region", "eps", "norm", "range", "eps_scale", "against"}
+_TAKES = {"Patch": {"patch"}, "Geometry": {*NEUTRAL, "eps"}, "Lighting": {"brightness", "contrast"}}
 _FOR_VOTES = _SHARED | {"sigma", "noise", "n", "n0", "alpha", "radius", "two_sided", "shared_noise", "precision"}
 
 
@@ -78,9 +82,21 @@ class Judge:
             raise NoEvidenceError(f"there is no rule for the setting {min(unknown)[:40]!r}")
         require(settings.get("arithmetic", "real") in ("float32", "real"), "the arithmetic is neither float32 nor real")
         if self.method in PROVED:
-            lit = "brightness" in settings or "contrast" in settings
-            kind = settings.get("region", "Lighting" if settings.get("eps") is None else "Ball")
-            require(lit == (kind == "Lighting"), "the settings do not name one allowed set")
+            given = (settings.keys() & _CHANGES) | ({"eps"} if settings.get("eps") is not None else set())
+            fits = settings.get("region", self._kind) == self._kind and given <= _TAKES.get(self._kind, given)
+            plain = self._kind not in ("Geometry", "Patch") or (
+                settings.get("norm", "inf"),
+                settings.get("eps_scale"),
+            ) == ("inf", None)
+            one_ball = self._kind not in ("Ball", "Box") or bool(given) != ("region" in settings)
+            require(fits and plain and one_ball, "the settings do not name one allowed set")
+
+    @property
+    def _kind(self) -> str:
+        """Of the allowed set."""
+        kinds = {"Patch": {"patch"}, "Geometry": {"rotate", "shift", "scale"}, "Lighting": {"brightness", "contrast"}}
+        named = (kind for kind, names in kinds.items() if names & self.settings.keys())
+        return next(named, self.settings.get("region", "Ball"))
 
     def _deterministic(self, record: Record) -> bool:
         verdict, radius, upper = record["verdict"], record["radius"], record["radius_upper"]
@@ -101,7 +117,9 @@ class Judge:
         require(self._has_radius or (radius is None and upper is None), "its allowed set has no radius")
         if verdict == "falsified" or upper is not None:
             region = self._region(index, x, eps if upper is None else min(eps, upper))
-            self._check_witness(index, region, claim, _next(steps, "witness")["point"], stored)
+            self._check_witness(index, region, claim, point := _next(steps, "witness")["point"], stored)
+            named = (record.get("counterexample_parameters") or {}).items()
+            require(named <= dict(zip(region.names, point.tolist(), strict=False)).items(), _OTHER_PARAMETERS)
         if verdict == "certified" or radius is not None:
             if self.method not in PROVED or record.get("trusted") or record.get("arithmetic") == "estimated":
                 raise NoEvidenceError("a solver's word, a Lipschitz bound or a record of format 1 has no proof")
@@ -109,12 +127,15 @@ class Judge:
             require(record["arithmetic"] == self.settings["arithmetic"], "its arithmetic is not that of the settings")
             region, float32 = self._region(index, x, radius), self.settings["arithmetic"] != "real"
             claim = claim._replace(lead=self.network.lead * float32)
-            Replay(region.before(layers), region, claim, float32).run(steps)
+            if isinstance(region, Pictures):
+                Cover(layers, region, claim, float32).run(steps)
+            else:
+                Replay(region.before(layers), region, claim, float32).run(steps)
         return True
 
     @property
     def _has_radius(self) -> bool:
-        return not self.settings.keys() & {"region", "brightness", "contrast"}
+        return not self.settings.keys() & {"region", *_CHANGES}
 
     def _sample(self, index: int) -> tuple[Array, Array]:
         """Flat, as the network takes it, and as it is stored."""
@@ -128,16 +149,24 @@ class Judge:
         return np.array(self.files.array(f"{self.method}.{name}")[self.files.samples[0][index]], dtype=np.float64)
 
     def _region(self, index: int, x: Array, eps: float) -> Box:
-        settings, shape = self.settings, self.files.samples[3].shape
-        if settings.get("region") not in (None, "Box", "Ball", "Lighting"):
-            raise NoEvidenceError(f"there is no rule for the region {settings['region'][:40]!r}")
-        if "brightness" in settings or "contrast" in settings:
+        settings, (_, samples, _, layout), kind = self.settings, self.files.samples, self._kind
+        if kind == "Lighting":
             return Lighting(x, settings["brightness"], settings["contrast"])
-        if settings.get("region") == "Box":
+        if kind == "Box":
             return Box(self._own("lower", index), self._own("upper", index))
-        eps, limits = self._own("eps", index).item() if "region" in settings else eps, settings.get("range", (0, 1))
-        low, high = (-inf, inf) if limits == "none" else limits
+        low, high = (-inf, inf) if (limits := settings.get("range", (0, 1))) == "none" else limits
         limits = min(low, float(np.float32(low))), max(high, float(np.float32(high)))  # a sample may lie on an end
+        if kind in ("Geometry", "Patch"):
+            places = layout.ravel()
+            image = x[places.argsort()].reshape(-1, *samples.shape[-2:])
+            return (
+                Patch(image, places, settings["patch"], limits)
+                if kind == "Patch"
+                else Geometry(image, places, settings, limits)
+            )
+        if kind != "Ball":
+            raise NoEvidenceError(f"there is no rule for the region {kind[:40]!r}")
+        eps, shape = self._own("eps", index).item() if "region" in settings else eps, layout.shape
         return Ball(x, eps, float(settings["norm"]), _per_input(settings.get("eps_scale", 1), shape), limits)
 
     def _claim(self, record: Record, run: Run, steps: Iterator[Step]) -> Claim:
@@ -181,6 +210,7 @@ class Judge:
         return True
 
 
+_OTHER_PARAMETERS = "the counterexample's parameters differ from the evidence"
 _MISMATCH = "its verdict does not go with its label and prediction"
 
 

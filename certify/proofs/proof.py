@@ -30,6 +30,10 @@ _FIELDS: dict[str, dict[str, type | str]] = {
     "forward": {"axes": "u a"},
     "means": {"cells": "u r", "targets": "u r", "weights": "f r t"},
     "split": {"axes": "u a", "parents": "u p", "hulls": "f 2 a p", "along": "u p", "middles": "f p", "names": "u p 2"},
+    "enclose": {"names": "u n", "linear": bool},
+    "halve": {"parents": "u p", "along": "u p", "names": "u p 2"},
+    "part": {"cell": int},
+    "end": {},
 }
 _KINDS = {"u1": ("b", np.uint8), "u4": ("u", np.int64), "f4": ("f", np.float64), "f8": ("f", np.float64)}
 
@@ -86,7 +90,7 @@ class Replay:
     def run(self, steps: Iterator[Step]) -> None:
         for step in steps:
             getattr(self, f"_{step.pop('step')}")(**step)
-        require(not self.root.overflows, "a run could overflow")
+        require(not self.root.overflowing.any(), "a run could overflow")
         require(not self.open.any(), f"the proof leaves {self.open.sum()} of {len(self.open)} targets open")
 
     def _current(self, node: int) -> Bounds:
@@ -108,38 +112,11 @@ class Replay:
         cells, neurons = np.divmod(np.flatnonzero(np.unpackbits(chosen)), width)
         self._current(node).tighten(node, 1 if lower else -1, cells, neurons, Choices(**choices))  # type: ignore[arg-type]
 
-    def _excess(
-        self, bounds: Bounds, targets: Array, weights: Array, cells: Array, choices: Choices, stop: int = 0
-    ) -> tuple[Array, Form]:
-        """By how much each target's terms, mixed by `weights`, exceed the lead at least."""
-        rows, constants = self.claim.rows[targets], self.claim.constants[targets] - self.claim.lead
-        mixed, sizes = (np.einsum("ik,iko->oi", weights, each) for each in (rows, np.abs(rows)))
-        bound, at_input = bounds.minimum(bounds.last, Form.full(mixed), cells, choices, stop)
-        outputs = bounds.of[-1].magnitude[:, cells]
-        rounded = (sizes * outputs).sum(0) + (weights * (np.abs(constants) + self.claim.lead)).sum(1)
-        excess = bound + (weights * constants).sum(1) - (weights.shape[1] + 4) * 2.0**-52 * rounded
-        return np.where(np.isfinite(excess), excess, -np.inf), at_input
-
-    def _each_term(
-        self, bounds: Bounds, cells: Array, targets: Array, axes: Array, stop: int = 0
-    ) -> tuple[Array, Array]:
-        """For these pairs of a cell and a target: each term's excess, and its slopes along the inputs `axes`."""
-        terms = self.claim.rows.shape[1]
-        check_fits(len(cells) * terms * (1 + len(axes)))
-        excess, slopes = np.zeros(len(cells) * terms), np.zeros((len(axes), len(cells) * terms))
-        for rows in bounds.chunks(np.arange(len(excess))):
-            pair, term = np.divmod(rows, terms)
-            alone = 1.0 * (term[:, None] == np.arange(terms))
-            excess[rows], form = self._excess(bounds, targets[pair], alone, cells[pair], Choices(), stop)
-            if len(axes):
-                slopes[:, rows] = form.dense(len(bounds.of[0].lower))[axes]
-        return excess.reshape(len(cells), terms), slopes.reshape(len(axes), len(cells), terms)
-
     def _intervals(self) -> None:
         """From the outputs' intervals, or from those before the last layer if that is dense."""
         targets, root = np.flatnonzero(self.open), self.root
         stop = root.last - isinstance(root.layers[-1], Dense)
-        excess, _ = self._each_term(root, np.zeros_like(targets), targets, targets[:0], stop)
+        excess, _ = each_term(self.claim, root, np.zeros_like(targets), targets, targets[:0], stop)
         self.open[targets[(excess > 0).any(1)]] = False
 
     def _leaves(self, targets: Array, weights: Array, splits: Array, on: Array, duals: bool, **rest: Array) -> None:
@@ -151,7 +128,7 @@ class Replay:
             paths[leaf].append((node, gate, is_on))
         for rows in self.root.chunks(np.flatnonzero(self.open[targets])):
             own = choices.of_rows(rows, len(targets))
-            excess, _ = self._excess(self.root, targets[rows], weights[rows], np.zeros_like(rows), own)
+            excess, _ = _excess(self.claim, self.root, targets[rows], weights[rows], np.zeros_like(rows), own)
             for leaf in rows[excess > 0]:
                 self._cover(*paths[leaf])
 
@@ -184,7 +161,7 @@ class Replay:
         bounds, still_open = self._batch
         before = still_open.sum(0)
         for rows in bounds.chunks(np.arange(len(cells))):
-            excess, _ = self._excess(bounds, targets[rows], weights[rows], cells[rows], Choices())
+            excess, _ = _excess(self.claim, bounds, targets[rows], weights[rows], cells[rows], Choices())
             still_open[cells[rows][excess > 0], targets[rows][excess > 0]] = False
         self._open_cells -= before - still_open.sum(0)
 
@@ -195,7 +172,7 @@ class Replay:
         require(len(np.unique(parents)) == len(parents) and names.all(), "a cell is split twice, or its name is taken")
         (bounds, was_open), self._batch = self._batch, None
         cells, targets = np.nonzero(was_open)
-        excess, slopes = self._each_term(bounds, cells, targets, axes)
+        excess, slopes = each_term(self.claim, bounds, cells, targets, axes)
         left = _not_exceeding(Interval(*(end[axes][:, cells] for end in bounds.of[0])), excess, slopes)
         closed = (excess > 0).any(1) | (left.lower > left.upper).any(0)
         np.subtract.at(self._open_cells, targets[closed], 1)
@@ -219,6 +196,35 @@ class Replay:
             hidden = Interval(*(end[:, [parent]] for end in bounds.every))
             for name, box in zip(names[i].tolist(), (Interval(low, below), Interval(above, high)), strict=True):
                 self._waiting[name] = _Cell(box, hidden, still_open[parent])
+
+
+def _excess(
+    claim: Claim, bounds: Bounds, targets: Array, weights: Array, cells: Array, choices: Choices, stop: int = 0
+) -> tuple[Array, Form]:
+    """By how much each target's terms, mixed by `weights`, exceed the lead at least."""
+    rows, constants = claim.rows[targets], claim.constants[targets] - claim.lead
+    mixed, sizes = (np.einsum("ik,iko->oi", weights, each) for each in (rows, np.abs(rows)))
+    bound, at_input = bounds.minimum(bounds.last, Form.full(mixed), cells, choices, stop)
+    outputs = bounds.of[-1].magnitude[:, cells]
+    rounded = (sizes * outputs).sum(0) + (weights * (np.abs(constants) + claim.lead)).sum(1)
+    excess = bound + (weights * constants).sum(1) - (weights.shape[1] + 4) * 2.0**-52 * rounded
+    return np.where(np.isfinite(excess), excess, -np.inf), at_input
+
+
+def each_term(
+    claim: Claim, bounds: Bounds, cells: Array, targets: Array, axes: Array, stop: int = 0
+) -> tuple[Array, Array]:
+    """For these pairs of a cell and a target: each term's excess, and its slopes along the inputs `axes`."""
+    terms = claim.rows.shape[1]
+    check_fits(len(cells) * terms * (1 + len(axes)))
+    excess, slopes = np.zeros(len(cells) * terms), np.zeros((len(axes), len(cells) * terms))
+    for rows in bounds.chunks(np.arange(len(excess))):
+        pair, term = np.divmod(rows, terms)
+        alone = 1.0 * (term[:, None] == np.arange(terms))
+        excess[rows], form = _excess(claim, bounds, targets[pair], alone, cells[pair], Choices(), stop)
+        if len(axes):
+            slopes[:, rows] = form.dense(len(bounds.of[0].lower))[axes]
+    return excess.reshape(len(cells), terms), slopes.reshape(len(axes), len(cells), terms)
 
 
 def _not_exceeding(box: Interval, excess: Array, slopes: Array) -> Interval:

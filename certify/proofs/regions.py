@@ -15,6 +15,8 @@ from certlight.certify.proofs.values import Array, Form, Interval, dot
 class Box:
     """Its ends may have been rounded to the nearest number, so they are moved outward."""
 
+    names: tuple[str, ...] = ()  # of a point's first coordinates
+
     def __init__(self, lower: Array, upper: Array) -> None:
         lower, upper = lower.reshape(-1, 1), upper.reshape(-1, 1)
         require((lower <= upper).all(), "the allowed set is empty")
@@ -81,6 +83,8 @@ class Ball(Box):
 
 class Lighting(Box):
     """A point is a brightness b and a contrast c, and stands for the image clip(c · x + b)."""
+
+    names = ("brightness", "contrast")
 
     def __init__(self, x: Array, brightness: list[float], contrast: list[float]) -> None:
         super().__init__(*np.array([brightness, contrast], dtype=np.float64).T)

@@ -32,9 +32,10 @@ class Region(Batch):
     Attributes:
         fills_box: Branching can split it, since any part of its box belongs to it.
         encodable: A program can hold it exactly, through its box and its `budget`.
+        in_cells: It has no bounds as a whole, and the search covers it with cells.
     """
 
-    fills_box, encodable = True, True
+    fills_box, encodable, in_cells = True, True, False
 
     def __init__(self, lower: Tensor, upper: Tensor, centre: Tensor) -> None:
         self.lower, self.upper, self.centre = lower, upper, centre
@@ -57,6 +58,10 @@ class Region(Batch):
     def inputs(self, points: Tensor) -> Tensor:
         """What the user's model is given for each sample's point."""
         return points
+
+    def parameters(self, point: Tensor) -> dict[str, float] | None:
+        """What a user can read off one point, if that is not the input itself."""
+        return None
 
     def widened(self, error: Tensor) -> Self:
         """With room for an `error` on each coordinate. This is only for `minimum`."""

@@ -47,6 +47,9 @@ class Lighting(Region):
         brightness, contrast = points.T.reshape(2, -1, *[1] * (self.images.dim() - 1))
         return (contrast * self.images + brightness).clamp(0, 1).float()
 
+    def parameters(self, point: Tensor) -> dict[str, float]:
+        return {"brightness": float(point[0]), "contrast": float(point[1])}
+
     def head(self) -> Graph:
         # Pixels of one grey level share their ReLUs, and an image has at most 256 levels as a rule.
         ordered, order = self.images.flatten(1).sort()

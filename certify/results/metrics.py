@@ -15,6 +15,7 @@ from certlight.certify.results.records import Record
 
 STAGES = ("clean", "ibp", "crown", "attack", "alpha_crown", "branching", "lp", "milp", "smt")
 LIGHTING = "brightness and contrast"
+_CHANGES = {"rotate": "rotation", "shift": "shift", "scale": "scale", "patch": "patch"}
 GAP = 1e-4  # bounds this close count as one value
 
 
@@ -72,12 +73,21 @@ def is_curve(method: str, entry: dict[str, Any]) -> bool:
 
 
 def threat_of(method: str, entry: dict[str, Any]) -> str:
-    """The norm's name, or `LIGHTING`."""
-    settings = entry.get("settings", {})
-    if settings.get("brightness") or settings.get("contrast"):
-        return LIGHTING
+    """The norm's name, or else that of the changes."""
+    if changes := _changes(entry.get("settings", {})):
+        return changes
     norm = entry.get("norm") or kind_of(method).default_norm
     return f"ℓ{norm}".replace("inf", "∞")
+
+
+def is_ball(threat: str) -> bool:
+    return threat.startswith("ℓ")
+
+
+def _changes(settings: dict[str, Any]) -> str:
+    names = [name for key, name in _CHANGES.items() if settings.get(key)]
+    names += [LIGHTING] * bool(settings.get("brightness") or settings.get("contrast"))
+    return ", ".join(names + ["ℓ∞"] * bool(names and settings.get("eps")))
 
 
 def reported_radii(method: str, entry: dict[str, Any], records: Sequence[Record]) -> list[float]:
@@ -108,7 +118,7 @@ def broken_at(record: Record, eps: float, settings: dict[str, Any]) -> bool:
 
 def left_open(record: Record, settings: dict[str, Any]) -> bool:
     """Whether more time might tell more: about the verdict, one of several ε, a least margin or a least distortion."""
-    if record.verdict in ("unknown", "misclassified"):
+    if record.verdict in ("unknown", "misclassified") or (_changes(settings) and settings.get("objective") != "margin"):
         return record.verdict == "unknown"
     if settings.get("objective") == "radius":
         proved = record.radius_real or record.radius or 0
@@ -139,7 +149,7 @@ def totals(method: str, entry: dict[str, Any], records: Sequence[Record]) -> dic
             row["unknown"] = result["correct"] - certified - row["falsified"]
             row |= _unproved([record for record in records if record.certified_at(radius)])
         result["by_radius"].append(row)
-    if threat_of(method, entry) == LIGHTING:
+    if not is_ball(threat_of(method, entry)):
         counts = {verdict: result["verdicts"].get(verdict, 0) for verdict in ("certified", "falsified", "unknown")}
         result["by_radius"] = [{"radius": None, **counts, **_unproved(records)}]
     if is_curve(method, entry):

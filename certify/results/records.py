@@ -45,6 +45,7 @@ class Record:
         unstable_relus: The ReLUs whose sign the bounds left open.
         seconds: Time spent; a batch's time is split evenly among its samples.
         counterexample: An allowed input that the model, run again, gave `counterexample_class`.
+        counterexample_parameters: What made it, such as an angle, a lighting or a patch's top left corner.
         proof: The evidence for the checker, on its way to a result folder.
     """
 
@@ -66,6 +67,7 @@ class Record:
     unstable_relus: int | None = None
     seconds: float = 0.0
     counterexample_class: int | None = None
+    counterexample_parameters: dict[str, float] | None = field(default=None, hash=False)
     counterexample: np.ndarray | None = field(default=None, repr=False, compare=False)
     proof: bytes | None = field(default=None, repr=False, compare=False)
 

@@ -7,7 +7,7 @@ from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 from certlight.certify.methods import kind_of
-from certlight.certify.results.metrics import LIGHTING, listed, threat_of
+from certlight.certify.results.metrics import LIGHTING, is_ball, listed, threat_of
 from certlight.certify.results.records import Record
 
 CAVEATS = {
@@ -37,20 +37,29 @@ def grounds(entry: dict[str, Any], records: Sequence[Record]) -> list[str]:
     return parts
 
 
+_RANGES = {
+    "rotate": "rotation from {:g}° to {:g}°",
+    "shift": "shifts from {:g} to {:g} pixels",
+    "scale": "scale from {:g} to {:g}",
+    "brightness": "brightness b from {:g} to {:g}",
+    "contrast": "contrast c from {:g} to {:g}",
+}
+
+
 def describe(method: str, entry: dict[str, Any]) -> str:
     """Which classifier and which threat a method's results speak of."""
     settings, norm = entry.get("settings", {}), threat_of(method, entry)
     if not kind_of(method).smoothed:
-        parts = ["the network itself", "x′ = clip(c·x + b)" if norm == LIGHTING else norm]
+        parts = ["the network itself", *["x′ = clip(c·x + b)"] * (norm == LIGHTING), *[norm] * is_ball(norm)]
         if "region" in settings:
             parts = [parts[0], f"each sample's own {settings['region']} and specification, as given from Python"]
             parts += [f"only against class {settings.get('against')}"] * (settings.get("against") is not None)
-        for name, symbol in (("brightness", "b"), ("contrast", "c")):
-            if settings.get(name):
-                parts.append("{} {} from {:g} to {:g}".format(name, symbol, *settings[name]))
+        parts += [words.format(*settings[name]) for name, words in _RANGES.items() if settings.get(name)]
+        if side := settings.get("patch"):
+            parts.append(f"any patch of {side} × {side} pixels")
         if eps := listed(settings.get("eps")):
             relation = "≤" if settings.get("objective") == "radius" else "="
-            parts.append(f"ε {relation} {', '.join(map(round_down, eps))}")
+            parts.append(f"ε {relation} {', '.join(map(round_down, eps))}{'' if is_ball(norm) else ' on top'}")
         if settings.get("tolerance"):
             parts.append(f"every output within {settings['tolerance']:g} of its value")
         if "lipschitz_bound" in entry:

@@ -45,7 +45,7 @@ def verify(
 
     Args:
         model: It takes the region's inputs as they are.
-        region: A `Box`, a `Ball` or a `Lighting`.
+        region: A `Box`, a `Ball`, a `Lighting`, a `Geometry` or a `Patch`.
         specification: A `Label` or a `Within`.
         progress: Whether to show a bar on standard error.
         proofs: A result folder to write, with all that `check` needs.

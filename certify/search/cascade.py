@@ -1,6 +1,7 @@
 """The cascade: stages from the cheapest to the dearest, each on what the earlier ones left open."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from math import inf
 from time import monotonic
@@ -91,7 +92,7 @@ class Cascade:
         pause: Callable[[Paused], None] | None,
     ) -> Iterator[Ending]:
         """Solvers work on one batch's leftovers while the next is being bounded."""
-        context = Context(self.settings, self.deadline, Jobs(self.pool, self.settings, self.deadline))
+        context = Context(self.settings, self.deadline, Jobs(self.pool, self.settings, self.deadline), self._ask)
         try:
             for question in questions:
                 batches = (
@@ -113,9 +114,16 @@ class Cascade:
         finally:
             context.jobs.cancel()
 
+    def _ask(self, network: Network, question: Question, arithmetic: Arithmetic, deadline: float) -> Iterator[Finding]:
+        settings = copy(self.settings)
+        settings.attack &= policy.PLANS[settings.method].branches  # in the others it would take nearly all the time
+        return replace(self, network=network, settings=settings, deadline=deadline).run(
+            [question], arithmetic=arithmetic
+        )
+
     def _posed(self, question: Question, minimise: bool, arithmetic: Arithmetic, context: Context) -> Iterator[Paused]:
         """In one batch, or in several if memory runs out."""
-        needed = max(TINY, resolution(self.network.model, arithmetic))
+        needed = max(question.clauses.needed * (arithmetic != "real"), TINY, resolution(self.network.model, arithmetic))
         waiting = [replace(question, clauses=replace(question.clauses, needed=needed))]
         while waiting:
             started, question = monotonic(), waiting.pop()
@@ -129,4 +137,4 @@ class Cascade:
                 waiting += [question.take(slice(half, None)), question.take(slice(half))]
                 continue
             problem.seconds += (monotonic() - started) / len(problem)
-            yield Paused(problem, policy.stages_for(self.settings))
+            yield Paused(problem, policy.stages_for(self.settings, problem.region))

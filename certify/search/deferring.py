@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from itertools import chain
 from queue import SimpleQueue
 from time import monotonic
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -139,5 +140,5 @@ class Answers:
         specification = self._group.specification.take(torch.tensor([finding.key]))
         if specification.clauses(outputs.shape[1]).broken_by(outputs):
             return replace(finding, outputs=outputs[0].cpu())
-        doubt = "rounding could exceed the margin"
-        return replace(finding, verdict="unknown", reason=doubt, decided_by=None, counterexample=None, outputs=None)
+        nothing: dict[str, Any] = dict.fromkeys(("decided_by", "counterexample", "outputs", "parameters"))
+        return replace(finding, verdict="unknown", reason="rounding could exceed the margin", **nothing)

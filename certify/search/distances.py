@@ -60,7 +60,8 @@ class EpsSearch:
         )
         if self.prediction == self.label:
             return record
-        nothing: dict[str, Any] = dict.fromkeys(("radius", "reason", "counterexample", "counterexample_class", "proof"))
+        nothing: dict[str, Any] = dict.fromkeys(("radius", "reason", "proof"))
+        nothing |= dict.fromkeys(("counterexample", "counterexample_class", "counterexample_parameters"))
         return replace(record, verdict="misclassified", decided_by="clean", radius_upper=0.0, **nothing)
 
     def record(self) -> Record:

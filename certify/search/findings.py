@@ -29,6 +29,7 @@ class Finding:
     seconds: float = 0.0
     counterexample: Tensor | None = None
     outputs: Tensor | None = None
+    parameters: dict[str, float] | None = None
     trusted: bool = False
     proof: bytes | None = None
 
@@ -48,6 +49,7 @@ class Finding:
             seconds=self.seconds,
             counterexample=None if self.counterexample is None else self.counterexample.float().numpy(),
             counterexample_class=None if self.outputs is None or label is None else int(self.outputs.argmax()),
+            counterexample_parameters=self.parameters,
             proof=self.proof,
         )
 
@@ -77,9 +79,9 @@ class Ending(NamedTuple):
         which, *on_host = download(torch.ones_like(seen.falsified) if self.which is None else self.which, *columns)
         is_falsified = on_host[2]
         rows = list(zip(*(column.tolist() for column in on_host), strict=True))
-        inputs, outputs = problem.region.inputs(seen.point), seen.outputs
+        inputs, outputs, points = seen.point, seen.outputs, seen.point
         if (which & is_falsified).any():
-            inputs, outputs = download(inputs, outputs)
+            inputs, outputs, points = download(problem.region.inputs(points), outputs, points)
         for i in which.nonzero().flatten().tolist():
             key, certified, falsified, overflows, nearly, trusted, low, high, unstable, seconds = rows[i]
             findings[i] = Finding(
@@ -89,10 +91,11 @@ class Ending(NamedTuple):
                 upper=high if isfinite(high) else None,
                 decided_by=self.stage if certified or falsified else None,
                 reason=None if certified or falsified else self.failure or _reason(overflows, nearly),
-                unstable=unstable,
+                unstable=None if problem.region.in_cells else unstable,
                 seconds=seconds,
                 counterexample=inputs[i].clone() if falsified else None,
                 outputs=outputs[i].clone() if falsified else None,
+                parameters=problem.region.parameters(points[i]) if falsified else None,
                 arithmetic=problem.rounding.arithmetic,
                 trusted=trusted,
                 proof=_proof(problem, i, falsified) if certified or falsified else None,

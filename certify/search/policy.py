@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from certlight.certify.methods.exact import Method, SearchSettings
+from certlight.certify.regions.base import Region
 from certlight.certify.search.attack import Attack
 from certlight.certify.search.costs import backward_pays, forward_pays, milp_seconds
+from certlight.certify.search.cover import Cover
 from certlight.certify.search.milp import LpJob, MilpJob
 from certlight.certify.search.problem import Problem
 from certlight.certify.search.race import Branch
@@ -103,7 +105,9 @@ def is_quick(stage: Stage, device: torch.device) -> bool:
     return stage in STAGES[: 2 if device.type == "cpu" else None]
 
 
-def stages_for(settings: SearchSettings) -> list[Stage]:
+def stages_for(settings: SearchSettings, region: Region) -> list[Stage]:
+    if region.in_cells:
+        return [Cover()]
     plan = PLANS[settings.method]
     wanted = (*plan.bounds, *["attack"] * settings.attack)
     return [*(stage for stage in STAGES if stage.name in wanted), *plan.last]

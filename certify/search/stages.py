@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -22,9 +22,10 @@ from certlight.certify.devices import in_smaller_chunks
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.values import Form
 from certlight.certify.methods.exact import SearchSettings
-from certlight.certify.search.findings import Ending
+from certlight.certify.search.findings import Ending, Finding
 from certlight.certify.search.jobs import Jobs
-from certlight.certify.search.problem import Problem, open_choices
+from certlight.certify.search.problem import Network, Problem, Question, open_choices
+from certlight.certify.settings import Arithmetic
 
 Work = Generator[Ending, None, Problem]  # yields the samples that end, and returns those that go on
 
@@ -35,6 +36,7 @@ class Context(NamedTuple):
     settings: SearchSettings
     deadline: float
     jobs: Jobs
+    ask: Callable[[Network, Question, Arithmetic, float], Iterator[Finding]]  # a cascade of its own, with a deadline
 
 
 class Stage(ABC):

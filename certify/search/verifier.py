@@ -1,4 +1,4 @@
-"""Deterministic certification of samples in a ball, or under changes of lighting."""
+"""Deterministic certification of samples in a ball, under changes of lighting or geometry, or with a patch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +17,10 @@ from certlight.certify.graph.modules import device_of, replay
 from certlight.certify.methods.exact import ExactSettings
 from certlight.certify.regions.ball import Ball
 from certlight.certify.regions.base import Region
+from certlight.certify.regions.geometry import Geometry
 from certlight.certify.regions.lighting import Lighting
+from certlight.certify.regions.patch import Patch
+from certlight.certify.regions.pictures import Pictures
 from certlight.certify.results.records import Record
 from certlight.certify.samples import pixels
 from certlight.certify.search.cascade import Cascade
@@ -47,7 +50,7 @@ class Group(NamedTuple):
 class Verifier(ExactSettings, Certifier):
     """Proves or refutes that a network keeps its label, or its outputs within `tolerance`, around each sample.
 
-    The allowed set is the ball of radius `eps`, cut to `range`, or else all changes of `brightness` and `contrast`.
+    The allowed set is the ball of radius `eps`, cut to `range`; or else a `Lighting`, a `Geometry` or a `Patch`.
     `certified` means that the label's logit exceeds every other on that whole set, in the chosen `arithmetic`. Every
     bound is computed here, in float64 with its rounding error charged, and solvers only propose multipliers for it. It
     assumes that the traced graph is the network. `falsified` comes with an input of the set on which the model itself,
@@ -61,22 +64,19 @@ class Verifier(ExactSettings, Certifier):
         super().__post_init__()
         whole_range = self.norm == "inf" and self.limits and self.eps_scale is None
         most = self.limits[1] - self.limits[0] if self.limits and whole_range else 1e30
-        eps = (
-            0.0
-            if self.relights
-            else min(most, _FARTHEST)
-            if self.eps is None and self.objective == "radius"
-            else self.eps
-        )
-        self.eps = self.sizes = Sizes(eps, most, "0.1 or 2/255")
+        unsaid = min(most, _FARTHEST) if self.objective == "radius" else None if self.has_radius else 0.0
+        self.sizes = Sizes(unsaid if self.eps is None else self.eps, most, "0.1 or 2/255")
+        self.eps = self.sizes if self.has_radius or self.eps is not None else None
         if not self.sizes:
             raise InputError(f"eps must be given, in the inputs' units from 0 to {most:g}, such as 0.1 or 2/255")
         if len(self.sizes) > 1 and self.objective != "decide":
             raise InputError(f"the objective {self.objective} takes one eps")
+        if len(self.sizes) > 1 and self.warps:
+            raise InputError("rotate, shift and scale take one eps on top")
         self._pool: Pool | None = None
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"eps": None if self.relights else self.sizes.recorded()}
+        return super().settings() | {"eps": None if self.eps is None else self.sizes.recorded()}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pool": None}
@@ -91,6 +91,7 @@ class Verifier(ExactSettings, Certifier):
         return self._pool
 
     def _check(self, model: nn.Module, x: Tensor) -> None:
+        self._region(x, 0)
         self._cascade(model, x)
 
     def _cascade(self, model: nn.Module, x: Tensor) -> Cascade:
@@ -134,9 +135,21 @@ class Verifier(ExactSettings, Certifier):
         return Group(x, Label(labels), indices, labels.tolist(), predictions.tolist())
 
     def _region(self, x: Tensor, eps: Any) -> Region:
+        if self.patch or self.warps:
+            return self._pictures(x)
         if self.relights:
             return Lighting(x, self.brightness, self.contrast)
         return Ball(x, eps, self.norm, range=self.limits, eps_scale=self._scale(x))
+
+    def _pictures(self, x: Tensor) -> Pictures:
+        images = x if self.layout is None else self.layout.images(x)
+        lighting: dict[str, Any] = {"brightness": self.brightness, "contrast": self.contrast}
+        region = (
+            Patch(images, self.patch, range=self.limits)
+            if self.patch
+            else Geometry(images, self.rotate, self.shift, self.scale, **lighting, eps=self.sizes[0], range=self.limits)
+        )
+        return region if self.layout is None else region.laid_out(self.layout.places)
 
     def _questions(self, network: Network, group: Group, asked: _Asked) -> Iterator[Question]:
         device = device_of(network.model)
@@ -149,11 +162,11 @@ class Verifier(ExactSettings, Certifier):
         common = group.indices[key], group.labels[key], group.predictions[key], self.timeout - group.charged
         if self.objective == "radius":
             return Bisection(*common, ceiling=self.sizes[0])
-        return Descent(*common, values=self.sizes, has_radius=not self.relights)
+        return Descent(*common, values=self.sizes, has_radius=self.has_radius)
 
     def _note(self, search: EpsSearch, group: Group, finding: Finding, eps: float) -> None:
         distance = inf
-        if finding.counterexample is not None and not self.relights:
+        if finding.counterexample is not None and self.has_radius:
             x = pixels(group.x[finding.key, None], torch.device("cpu"))
             distance = float(
                 Ball(x, 0, self.norm, range=None, eps_scale=self._scale(x)).distance(finding.counterexample)

@@ -25,7 +25,7 @@ class Clauses(Batch):
     tie_breaks: bool = False  # whether a margin of exactly 0 is a counterexample
     needed: float = TINY  # a proof must show a margin above this
 
-    def of(self, samples: Tensor | int, targets: Tensor | int) -> tuple[Tensor, Tensor]:
+    def of(self, samples: Tensor | int, targets: Tensor | int | slice) -> tuple[Tensor, Tensor]:
         """The rows and the constants of these pairs."""
         return self.rows[samples, targets], self.constants[samples, targets]
 

@@ -10,6 +10,7 @@ import random
 from collections import Counter
 from contextlib import nullcontext
 from importlib import import_module
+from math import degrees, prod
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
@@ -27,6 +28,7 @@ COMPUTED_CONSTANTS = ("weight norm", "spectral norm", "orthogonal", "normalisati
 # It uses the first release's names, so that it runs on that too, which is a known source of false certificates.
 HAS_ARITHMETIC = "arithmetic" in inspect.signature(Verifier).parameters
 HAS_PROOFS = "proofs" in inspect.signature(Verifier.__call__).parameters
+HAS_PICTURES = "patch" in inspect.signature(Verifier).parameters
 policy = import_module("certify.exact.policy" if HAS_ARITHMETIC else "certify.exact.cascade")
 
 
@@ -143,20 +145,80 @@ class Light(NamedTuple):
         return (contrast * x.to(dtype) + brightness).clamp(0, 1)
 
 
-def draw_way(kind, eps, inputs):
+class Warp(NamedTuple):
+    """A point of it is an angle in radians, two shifts and a change of scale, each by at most its `reach`."""
+
+    reach: tuple
+
+    def options(self):
+        angle, shift, _, scale = self.reach
+        return {"rotate": (-degrees(angle), degrees(angle)), "shift": (-shift, shift), "scale": (1 - scale, 1 + scale)}
+
+    def start(self, x):
+        return x.new_zeros(len(x), 4)
+
+    def steepest(self, gradient):
+        return -gradient.new_tensor(self.reach) * (1 - 1e-6) * gradient.sign()
+
+    def image(self, x, change, dtype):
+        angle, right, down, scale = change.to(dtype).T[..., None, None]
+        height, width = x.shape[2:]
+        rows, columns = (torch.arange(side, dtype=dtype) - (side - 1) / 2 for side in (height, width))
+        source = torch.complex(*torch.broadcast_tensors(columns - right, rows[:, None] - down)) * torch.polar(
+            1 / (1 + scale), angle
+        )
+        return F.grid_sample(
+            x.to(dtype), torch.stack([2 * source.real / width, 2 * source.imag / height], -1), align_corners=False
+        )
+
+
+class Sticker(NamedTuple):
+    """A point of it is a picture, of which one square is pasted."""
+
+    side: int
+    row: int
+    column: int
+
+    def options(self):
+        return {"patch": self.side}
+
+    def start(self, x):
+        return x.clone()
+
+    def steepest(self, gradient):
+        return (gradient < 0).double()
+
+    def image(self, x, content, dtype):
+        square = torch.zeros(x.shape[2:], dtype=torch.bool)
+        square[self.row : self.row + self.side, self.column : self.column + self.side] = True
+        return torch.where(square, content, x).to(dtype)
+
+
+def draw_pictures(eps):
+    if random.random() < 0.4:
+        return Sticker(random.randint(1, 2), random.randrange(5), random.randrange(4))
+    angle, shift, scale = (
+        random.choice([1, 10]) * eps * free for free in random.choice([(1, 0, 0), (0, 1, 0), (1, 0, 1), (1, 1, 1)])
+    )
+    return Warp((angle, shift, shift, scale))
+
+
+def draw_way(kind, eps, shape):
     """The threat, and the certifier's options."""
     method = random.choices(
         ["exact", "lp", "crown", "ibp", "lipschitz", "smt"], [12, 2, 2, 1, 1, 8 * (kind == "tiny")]
     )[0]
     norms = {"exact": "inf inf inf 1 light", "lp": "inf 1 light", "smt": "inf light", "lipschitz": "2"}
     norm = random.choice(norms.get(method, "inf 1 2 light").split())
-    threat = Light(eps) if norm == "light" else Ball(eps * inputs ** (0.7 / float(norm)), norm)
+    threat = Light(eps) if norm == "light" else Ball(eps * prod(shape) ** (0.7 / float(norm)), norm)
+    pictures = HAS_PICTURES and len(shape) == 3 and method != "lipschitz" and random.random() < 0.2
+    threat = draw_pictures(eps) if pictures else threat
     options = {"arithmetic": random.choice(["float32", "real"])}
     if method != "lipschitz":
         objectives = (
             ["decide"] * 8 + ["margin"] * 2 * (method != "smt") + ["radius"] * (method != "smt" and norm != "light")
         )
-        options |= {"method": method, "objective": random.choice(objectives), "attack": False}
+        options |= {"method": method, "objective": "decide" if pictures else random.choice(objectives), "attack": False}
         options |= {"search": random.choice(["milp", "milp", "branching", "auto"])}
         options |= {"solver": random.choice(["cbc", "highs"]), "timeout": 1, "budget": 2}
     return threat, options
@@ -251,10 +313,10 @@ def fuzz(seed, pool, count=24):
     random.seed(seed)
     torch.manual_seed(seed)
     kind, model, shape, eps = draw_network(seed)
-    threat, options = draw_way(kind, eps, torch.Size(shape).numel())
+    threat, options = draw_way(kind, eps, shape)
     # The objective `margin` bounds the network in real numbers.
     real = options["arithmetic"] == "real" or options.get("objective") == "margin" or kind in COMPUTED_CONSTANTS
-    slow = isinstance(threat, Light) or options.get("objective") == "radius" or options.get("method") == "smt"
+    slow = not isinstance(threat, Ball) or options.get("objective") == "radius" or options.get("method") == "smt"
     cases = draw_cases(
         model, threat, shape, max(2, count // 6) if slow else count, torch.float64 if real else torch.float32
     )

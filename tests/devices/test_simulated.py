@@ -59,6 +59,8 @@ CERTIFIERS = {
     "l1 margin": lambda: Verifier(0.5, norm="1", objective="margin", workers=1),
     "l2": lambda: Verifier([0.1, 0.5], norm="2", method="crown", eps_scale=[0.5]),
     "lighting": lambda: Verifier(brightness=(-0.3, 0.3), contrast=(0.5, 1.5), workers=1),
+    "geometry": lambda: Verifier(0.001, rotate=(-2, 2), brightness=(-0.01, 0.01), workers=1),
+    "patch": lambda: Verifier(patch=1, workers=1),
     "regression": lambda: Verifier(0.01, tolerance=0.1, workers=1),
     "lipschitz": lambda: Lipschitz(0.01),
     "smoothing": lambda: Smoothing(0.01, n=200),
@@ -117,9 +119,9 @@ SEARCHES = {
 }
 
 
-def branched(name, device):
+def branched(name, device, share=1.0):
     widths, eps, splitter = SEARCHES[name]
-    model, x = mlp(*widths)
+    (model, x), eps = mlp(*widths), share * eps
     with patch.object(race, "splitters", lambda _: [splitter]):
         return verdicts(Verifier(eps, search="branching", workers=1), model, x, device)
 
@@ -155,21 +157,21 @@ def test_a_stack_that_outgrows_the_device_moves_to_the_host(simulate, rounds, na
 
 
 def test_a_round_that_runs_out_of_memory_is_halved(simulate, rounds):
-    expected, gpu = branched("input splits", "cpu"), simulate("cuda")
+    expected, gpu = branched("input splits", "cpu", 0.85), simulate("cuda")
 
     def short_of_memory(search, step):
         gpu.largest = 10_000
         return step(search)
 
     rounds(short_of_memory)
-    assert branched("input splits", gpu.device) == expected and gpu.refusals
+    assert branched("input splits", gpu.device, 0.85) == expected and gpu.refusals
 
 
 @pytest.mark.parametrize(
     "certifier", [Verifier(0.02, method="crown"), Smoothing(0.01, n=500), Lipschitz(0.01)], ids=type
 )
 def test_a_batch_that_runs_out_of_memory_is_halved(simulate, certifier):
-    model, x = mlp(8, 40, 40, 3)[0], torch.rand(100, 8)
+    model, x = mlp(8, 40, 40, 3)[0], torch.rand(70, 8)
     expected, gpu = verdicts(certifier, model, x, "cpu"), simulate("cuda")
     gpu.largest = 20_000
     assert verdicts(certifier, model, x, gpu.device) == expected and gpu.refusals

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from certlight.certify.methods import kind_of
 from certlight.certify.results.folder import Change
-from certlight.certify.results.metrics import LIGHTING, threat_of
+from certlight.certify.results.metrics import is_ball, threat_of
 from certlight.certify.results.records import Record
 from certlight.certify.results.summary import round_down
 
@@ -113,7 +113,7 @@ def print_results(method: str, entry: dict[str, Any], records: Iterable[Record])
             for row in totals["by_radius"]
         ]
         threat = threat_of(method, entry)
-        print_table((threat if threat == LIGHTING else f"{threat} ε", "clean", *counts), table)
+        print_table((f"{threat} ε" if is_ball(threat) else threat, "clean", *counts), table)
         if unproved:
             say("The unproved are among the certified. To prove them, use a new --out folder, and no --trust_solver.")
     if "stages" in totals:

@@ -13,7 +13,7 @@ import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
-from certlight.certify.certifier import Certifier, Samples
+from certlight.certify.certifier import Certifier, Layout, Samples
 from certlight.certify.devices import CPU
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import broken_weights, device_of, evaluating, first_run, provable
@@ -63,8 +63,8 @@ class Inputs:
         self.x, self.y = test.x.then(fit), None if (test.y == NO_LABEL).all() else test.y
         self.example, self._rows = self.x[:2], {index: row for row, index in enumerate(indices)}
         places = torch.arange(first.numel()).view(first.shape)
-        self._layout = fit(places)[0]
-        self._back = self._layout.flatten().argsort().view(first.shape[1:]).numpy()
+        self.layout = Layout(tuple(first.shape[1:]), fit(places)[0])
+        self._back = self.layout.places.flatten().argsort().view(first.shape[1:]).numpy()
         self.defaults, self.domain = defaults, dict(domain)
         if not torch.equal(fit(places), places):
             for name in domain.keys() - {"range"}:
@@ -90,7 +90,7 @@ class Inputs:
             if (path := Path(folder.summary[part]["name"]).expanduser()).is_file():
                 folder.summary[part] = folder.summary[part] | {"file_sha256": sha256_of(path)}
         y = torch.full((len(self.x),), NO_LABEL) if self.y is None else self.y
-        keep_samples(folder, self.indices, self._images.blocks(), y, self._layout)
+        keep_samples(folder, self.indices, self._images.blocks(), y, self.layout.places)
         for each in certifiers:
             network = network_file(self.network, self.example, each.method, each.settings(), each.classifies)
             folder.keep_network(each.method, network)

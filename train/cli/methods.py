@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 from certlight.certify.errors import InputError
 from certlight.certify.methods import methods
 from certlight.certify.results.metrics import listed
+from certlight.certify.settings import GEOMETRY
 
 if TYPE_CHECKING:
     from certlight.certify.certifier import Certifier
     from certlight.train.cli.inputs import Inputs
 
-_QUESTION = ("norm", "brightness", "contrast", "tolerance", "arithmetic", "range", "eps_scale", "mean", "std")
+_QUESTION = ("norm", *GEOMETRY, "patch", "tolerance", "arithmetic", "range", "eps_scale", "mean", "std")
 
 
 def _options(name: str) -> set[str]:
@@ -69,7 +70,7 @@ def _tracked(name: str, inputs: Inputs) -> dict[str, Any]:
         settings |= {key: value for key, value in (own[0] if own else kindred[0]["settings"]).items() if key in keys}
     # Callbacks that differ in nothing else that matters share their work.
     alike = [each for each in own if all(each.get(key) == own[0].get(key) for key in _QUESTION)]
-    if len(alike) > 1 and settings.get("eps") is not None:
+    if len(alike) > 1 and settings.get("eps") is not None and not settings.keys() & GEOMETRY:
         settings["eps"] = sorted({eps for each in alike for eps in listed(each["eps"])})
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -79,7 +80,9 @@ def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
     options = inputs.defaults | kind.overridden(_tracked(name, inputs), given) | inputs.domain
     if lacking := kind.lacks(options):
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
-    return kind.build(name, options)
+    certifier = kind.build(name, options)
+    certifier.layout = inputs.layout
+    return certifier
 
 
 def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from certlight.certify.errors import InputError, first_line
 from certlight.certify.results.folder import counterexample_path
-from certlight.certify.results.metrics import LIGHTING, STAGES, broken_at, is_curve, reported_radii, stages
+from certlight.certify.results.metrics import LIGHTING, STAGES, broken_at, is_ball, is_curve, reported_radii, stages
 from certlight.certify.results.summary import describe, grounds, round_down
 from certlight.train.report.sources import Curve, Result, Run, Sources
 from certlight.train.report.tables import epoch_curves
@@ -54,11 +54,16 @@ def make_plots(sources: Sources) -> list[Plot]:
         plots = [
             *_training(sources.runs),
             *_costs(sources.runs),
-            *_against("eps", "ε", "the network itself", [r for r in network if r.threat != LIGHTING]),
+            *_against("eps", "ε", "the network itself", [r for r in network if is_ball(r.threat)]),
             *_against(
                 "radius", "radius", "the smoothed classifier", [r for r in results if r.kind.smoothed and r.kind.proves]
             ),
-            *_lighting([result for result in network if result.threat == LIGHTING]),
+            *_verdicts("lighting", f"a change of {LIGHTING}", [r for r in network if r.threat == LIGHTING]),
+            *_verdicts(
+                "threats",
+                "rotation, shift, scale or a patch",
+                [r for r in network if not is_ball(r.threat) and r.threat != LIGHTING],
+            ),
             *_stages(cascades),
         ]
         for number, result in enumerate((result for result in cascades if result.folder), 1):
@@ -137,7 +142,7 @@ def _training(runs: list[Run]) -> Iterator[Plot]:
             elif name.startswith("certified_acc"):
                 result, style = latest[method], next(styles[side])
                 size = name.removeprefix("certified_acc").lstrip("_") or max(result.entry["radii"], default=0)
-                threat = result.threat if result.threat == LIGHTING else f"{result.threat} {round_down(float(size))}"
+                threat = f"{result.threat} {round_down(float(size))}" if is_ball(result.threat) else result.threat
                 _line(panels[side], curve, f"{who}certified at {threat} ({method})", **style)
                 if upper := curves.get((method, "upper_acc")):
                     band = {
@@ -227,7 +232,7 @@ def _bars(results: list[Result], colors: dict[str, str], panels: dict[str, list[
     return figure
 
 
-def _lighting(results: list[Result]) -> Iterator[Plot]:
+def _verdicts(name: str, threat: str, results: list[Result]) -> Iterator[Plot]:
     if results:
         colors = {"certified": "C2", "unknown": "0.8", "falsified": "C3", "misclassified": "0.35"}
         shares = [
@@ -235,7 +240,7 @@ def _lighting(results: list[Result]) -> Iterator[Plot]:
             for result in results
         ]
         figure = _bars(results, colors, {"% of the samples": shares})
-        yield _done("lighting", f"Verdicts under a change of {LIGHTING}", [r.caption for r in results], figure)
+        yield _done(name, f"Verdicts under {threat}", [r.caption for r in results], figure)
 
 
 def _stages(results: list[Result]) -> Iterator[Plot]:
@@ -270,11 +275,12 @@ def _counterexamples(result: Result, number: int) -> Iterator[Plot]:
     for panel in panels.flat:
         panel.axis("off")
     for column, (record, image, found) in zip(panels.T, examples, strict=False):
-        change, norm = (found - image).astype(float), "ℓ∞" if result.threat == LIGHTING else result.threat
+        change, norm = (found - image).astype(float), result.threat if is_ball(result.threat) else "ℓ∞"
         size = np.linalg.norm(change.ravel(), float(norm[1:].replace("∞", "inf")))
+        made_by = "\n".join(f"{name} {value:.4g}" for name, value in (record.counterexample_parameters or {}).items())
         pictures = (
             (image, f"sample {record.index}\nlabel {result.class_name(record.label)[:16]}"),
-            (0.5 + change / (2 * np.abs(change).max()), f"{norm} {size:.4g}"),
+            (0.5 + change / (2 * np.abs(change).max()), made_by or f"{norm} {size:.4g}"),
             (found, f"taken for {result.class_name(record.counterexample_class)[:16]}"),
         )
         for panel, (picture, title) in zip(column, pictures, strict=True):

@@ -121,6 +121,14 @@ class WeightedSum(Affine):
     def roundoffs(self) -> int:
         return self.weight[0].numel() + self._PER_TERM
 
+    def widened_interval(self, x: Sequence[Interval], share: float) -> Interval:
+        (lower, upper), underflow = x[0], 2.0**-90
+        centre = torch.lerp(lower, upper, 0.5)
+        radius = (upper - lower).mul_((1 + share) / 2).add_(centre.abs(), alpha=share).add_(underflow)
+        bias = None if self.bias is None else share * self.bias.abs() + underflow
+        centre, radius = self.forward(centre), self.apply(radius, self._magnitudes, bias).add_(underflow)
+        return Interval(centre - radius, centre + radius)
+
     def float32_error(self, size: Tensor, y: Interval, *x: Interval) -> Tensor:
         # Adding a zero is exact, and most ReLUs are off.
         additions = self.links.forward((x[0].magnitude > 0).float()).to(size.dtype)

@@ -105,6 +105,10 @@ class Op(ABC):
     def interval(self, *x: Interval) -> Interval:
         """Bounds on the output."""
 
+    def widened_interval(self, x: Sequence[Interval], share: float) -> Interval | None:
+        """`interval`, widened by at least this `share` of `size` and by underflow, if that can be had in one go."""
+        return None
+
     def relax(self, *x: Interval) -> Relaxation:
         """Linear functions below and above this one, for inputs in `x`."""
         return None

@@ -45,8 +45,8 @@ def copy(proved, tmp_path):
     return shutil.copytree(proved[0], tmp_path / "copy")
 
 
-def lower_the_label(folder, by):
-    network = onnx.load(path := folder / "proofs/exact.onnx")
+def lower_the_label(folder, by, method="exact"):
+    network = onnx.load(path := folder / f"proofs/{method}.onnx")
     bias = network.graph.initializer[-1]
     bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) - [by, 0], bias.name))
     onnx.save(network, path)

@@ -79,7 +79,6 @@ def _mlp(inputs, activation, width=4):
     return (inputs,), layers
 
 
-# Past 16 inputs branching splits ReLUs, and below that the box.
 NETWORKS = {
     "narrow": lambda: _mlp(3, nn.ReLU, 6),
     "wide": lambda: _mlp(18, nn.ReLU),

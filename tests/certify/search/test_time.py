@@ -37,7 +37,7 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("samples", "options"), [(1, {"timeout": 2}), (1, {"timeout": 6, "attack": False}), (200, {"budget": 2})]
+    ("samples", "options"), [(1, {"timeout": 2}), (1, {"timeout": 4, "attack": False}), (200, {"budget": 2})]
 )
 def test_limits_hold_within_a_fifth_and_a_second(clock, samples, options):
     torch.manual_seed(0)

@@ -1,0 +1,83 @@
+"""The search for patches: intervals at every position, and then the whole cascade where those leave a target open."""
+
+from functools import cached_property
+from math import inf
+from time import monotonic
+
+import torch
+from torch import Tensor
+
+from certlight.certify.bounds.ledger import Ledger, step
+from certlight.certify.bounds.patches import PatchBounds
+from certlight.certify.devices import download, upload
+from certlight.certify.graph.values import Interval
+from certlight.certify.regions.patch import Patch
+from certlight.certify.search.attack import descend
+from certlight.certify.search.cells import CellSplitter, raised, writer
+from certlight.certify.search.domains import Domains, Expansion, positions
+from certlight.certify.search.problem import Network, Problem
+from certlight.certify.search.stages import Context
+
+_ATTACKED = 6  # positions of a sample, before any goes through the cascade
+
+
+class PatchSplitter(CellSplitter):
+    """A root stands for all positions. Its children are the open ones, each named by its flat position."""
+
+    region: Patch
+
+    def __init__(self, problem: Problem, context: Context) -> None:
+        super().__init__(problem, context)
+        assert isinstance(problem.region, Patch)
+        self.region, self.size = problem.region, min(32, Network(problem.model, self.graph).batch_size(problem.device))
+
+    @cached_property
+    def _bounds(self) -> PatchBounds:
+        return PatchBounds(self.graph, self.region, self.problem.rounding.arithmetic)
+
+    def roots(self, sample: int, targets: Tensor) -> Domains:
+        return self._whole(sample, 2)
+
+    def expand(self, domains: Domains, ledger: Ledger | None) -> Expansion:
+        """A round takes one root, or else the positions, so that no sample pays for another's time."""
+        closed, none = torch.full_like(domains.lower, inf), domains.take(slice(0))
+        if len(roots := positions(domains.depth == 0)):
+            root, rest = domains.take(roots[:1]), domains.take(positions(torch.arange(domains.size) != roots[0]))
+            closed[int(roots[0])], children = self._all_positions(root)
+            writer(ledger, roots)(
+                0, step("enclose", names=torch.arange(self.region.rows * self.region.columns), linear=False)
+            )
+            return Expansion(closed, Domains.join([rest, children]), none)
+
+        box = self.region.take(domains.owner).enclose(Interval(*domains.state))
+        findings = self._ask(domains, box, writer(ledger, torch.arange(domains.size)))
+        closed, lower = self._settled(raised(domains.lower, findings))
+        left, late = torch.tensor([(each.verdict != "certified", each.reason == "timeout") for each in findings]).T
+        for row in positions(left & ~late).tolist():
+            self._give_up(int(domains.sample[row]), findings[row].reason)
+        domains = domains._replace(lower=lower)
+        return Expansion(closed, domains.take(positions(left & late)), domains.take(positions(left & ~late)))
+
+    def _all_positions(self, root: Domains) -> tuple[Tensor, Domains]:
+        """The least bound among the positions at which each target is closed, and the open positions."""
+        region, (rows, constants) = self.region.take(root.owner), self.problem.clauses.of(int(root.sample), slice(None))
+        lower = root.lower.repeat(region.rows * region.columns, 1)
+        for places, terms in self._bounds.minima(region, rows.flatten(0, 1)):
+            lower[places] = torch.maximum(lower[places], (terms.view(-1, *constants.shape) + constants).amax(2))
+            if monotonic() > self.deadline:
+                break
+        closed, lower = self._settled(lower)
+        (least,) = download(lower.amin(1))
+        left = positions(least < inf)
+        left = left[least[left].argsort(descending=True)]  # the worst go on top of the stack
+        corners = upload(torch.stack([left // region.columns, left % region.columns], 1), lower.device, lower.dtype)
+        everywhere = root.sample.expand(len(left)), lower[upload(left, lower.device)], torch.ones_like(left)
+        children = Domains(*everywhere, left, (corners, corners))
+        if len(left) and self.context.settings.attack:
+            self._attack(children.take(slice(-_ATTACKED, None)))
+        return closed.amin(0), children
+
+    def _attack(self, worst: Domains) -> None:
+        middle = (self.region.lower[worst.owner, 2:] + self.region.upper[worst.owner, 2:]) / 2
+        start, targets = torch.cat([worst.state[0], middle], 1), worst.lower.argmin(1)
+        self.problem.offer(worst.owner, descend(self.problem, worst.owner, targets, start, 8, deadline=self.deadline))
