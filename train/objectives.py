@@ -1,7 +1,8 @@
 """Objectives: what the network should classify correctly. ε and σ are in the inputs' units."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,8 @@ from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Interval
 from certlight.certify.smoothing.noise import make_noise
 from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, Term, eval_mode, not_negative
+from certlight.train.step import Epsilon, Step, Term, eval_mode, gradient_of, not_negative
+from certlight.train.threats import Threat
 
 
 class Objective(Term):
@@ -107,7 +109,7 @@ class SmoothAdv(Gaussian):
         with eval_mode(step.network):
             divisor = torch.as_tensor(step.scale).clamp(min=1e-30)
             for _ in range(self.steps if radius else 0):
-                gradient = step.scale * _gradient(smoothed_loss, x)
+                gradient = step.scale * gradient_of(smoothed_loss, x)
                 direction = F.normalize(gradient.flatten(1), eps=1e-30).view(x.shape)
                 delta = (x - step.x) / divisor + 2 * radius / self.steps * direction
                 x = (step.x + step.scale * delta.renorm(2, 0, radius)).to(step.x.dtype)
@@ -124,31 +126,36 @@ class PGD(Objective):
         steps: Of the attack.
         step_size: As a share of the radius; by default 2.5 / steps.
         weight: Its factor in the loss.
+        region: In place of `eps`, a rotation, a shift, a scale or a patch, such as {rotate: [-30, 30]}.
     """
 
     def __init__(
         self,
-        eps: float,
+        eps: float | None = None,
         ramp: Sequence[float] = (0, 0),
         steps: int = 8,
         step_size: float | None = None,
         weight: float = 1.0,
+        region: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.eps, self.steps = Epsilon(eps, ramp), _at_least("steps", steps, 1)
+        (self.eps, self.threat), self.steps = _threat(eps, ramp, region), _at_least("steps", steps, 1)
         self.step_size = 2.5 / steps if step_size is None else not_negative("step_size", step_size)
 
     def loss(self, step: Step) -> Tensor:
         return F.cross_entropy(step.forward(self.attack(step)), step.y)
 
     def attack(self, step: Step) -> Tensor:
+        if self.threat:
+            return self.threat.attack(step, self.steps, self.step_size / 2)
+        assert self.eps
         if not (eps := self.eps(step.epoch)):
             return step.x
         box = step.box(eps).to(step.x.dtype)
         x = torch.lerp(*box, torch.rand_like(step.x))
         with eval_mode(step.network):
             for _ in range(self.steps):
-                gradient = _gradient(lambda x: F.cross_entropy(step.network(x), step.y, reduction="sum"), x)
+                gradient = gradient_of(lambda x: F.cross_entropy(step.network(x), step.y, reduction="sum"), x)
                 x = x.add(gradient.sign().mul_(step.scale), alpha=self.step_size * eps).clamp_(*box)
         return x
 
@@ -162,13 +169,21 @@ class IBP(Objective):
         warmup: The weight of the penalties on growing bounds and on unbalanced ReLUs. It fades as the radius rises.
         init: Whether to start from weights with standard deviation √(2π) / fan-in, which keep the bounds' width.
         weight: Its factor in the loss.
+        region: In place of `eps`, a rotation, a shift, a scale or a patch. Its cells grow along the ramp.
     """
 
     def __init__(
-        self, eps: float, ramp: Sequence[float] = (1, 21), warmup: float = 0.5, init: bool = True, weight: float = 1.0
+        self,
+        eps: float | None = None,
+        ramp: Sequence[float] = (1, 21),
+        warmup: float = 0.5,
+        init: bool = True,
+        weight: float = 1.0,
+        region: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.eps, self.warmup, self.init = Epsilon(eps, ramp), not_negative("warmup", warmup), init
+        (self.eps, self.threat), self.ramp = _threat(eps, ramp, region), Ramp(ramp)
+        self.warmup, self.init = not_negative("warmup", warmup), init
 
     def initialise(self, network: nn.Module) -> None:
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
@@ -176,16 +191,16 @@ class IBP(Objective):
             nn.init.normal_(layer.weight, std=math.sqrt(2 * math.pi) / layer.weight[0].numel())
 
     def loss(self, step: Step) -> Tensor:
-        eps, fade = self.eps(step.epoch), self.warmup * (1 - self.eps.ramp(step.epoch))
-        if not fade:
-            return self._robust_loss(step, eps)
-        eps = max(eps, self.eps.full / 1000)  # the penalties compare widths, so they need a box that has one
-        return self._robust_loss(step, eps) + fade * _warmup_penalty(step, eps)
+        fade = self.warmup * (1 - self.ramp(step.epoch))
+        share = max(self.ramp(step.epoch), 1e-3 * bool(fade))  # the penalties compare widths, so a box must have one
+        loss, bounds = self._robust_loss(step, share)
+        return loss + fade * _warmup_penalty(step, bounds) if fade else loss
 
-    def _robust_loss(self, step: Step, eps: float) -> Tensor:
-        bounds = step.bounds(eps)
+    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
+        """With the bounds that gave it, for this `share` of the radius or of a cell."""
+        bounds = self.threat.bounds(step, share) if self.threat else step.bounds(share * cast(Epsilon, self.eps).full)
         with step.float32():
-            return F.cross_entropy(-self._margins(step, bounds), step.y)
+            return F.cross_entropy(-self._margins(step, bounds), step.y), bounds
 
     def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
         return interval_margins(step.graph, bounds, step.y)
@@ -195,7 +210,7 @@ class CrownIBP(IBP):
     """IBP whose margins are CROWN's at the start of the ramp, and pass over to intervals (Zhang et al. 2020)."""
 
     def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
-        margins, share = super()._margins(step, bounds), self.eps.ramp(step.epoch)
+        margins, share = super()._margins(step, bounds), self.ramp(step.epoch)
         return torch.lerp(crown_margins(step.graph, bounds, step.y), margins, share) if 0 < share < 1 else margins
 
 
@@ -212,14 +227,15 @@ class MTLIBP(IBP):
         warmup: As for `IBP`.
         init: As for `IBP`.
         weight: Its factor in the loss.
+        region: As for `IBP`. The bounds then cover the cell at which the attack ended.
     """
 
     name = "mtl_ibp"
 
     def __init__(
         self,
-        eps: float,
-        alpha: float,
+        eps: float | None = None,
+        alpha: float | None = None,
         ramp: Sequence[float] = (1, 21),
         steps: int = 1,
         step_size: float | None = None,
@@ -227,20 +243,23 @@ class MTLIBP(IBP):
         warmup: float = 0.5,
         init: bool = True,
         weight: float = 1.0,
+        region: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(eps, ramp, warmup, init, weight)
-        if not 0 <= alpha <= 1:
+        super().__init__(eps, ramp, warmup, init, weight, region)
+        if alpha is None or not 0 <= alpha <= 1:
             raise InputError(f"alpha is the share of the IBP loss, from 0 to 1; got {alpha}")
-        self.alpha, self.pgd = alpha, PGD(eps if attack_eps is None else attack_eps, ramp, steps, step_size)
+        self.alpha = alpha
+        self.pgd = PGD(eps if attack_eps is None else attack_eps, ramp, steps, step_size, region=region)
+        self.pgd.threat = self.threat
 
-    def _robust_loss(self, step: Step, eps: float) -> Tensor:
+    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
         adversarial = self.pgd.loss(step)  # first, so that the bounds use its batch statistics
-        return (1 - self.alpha) * adversarial + self.alpha * super()._robust_loss(step, eps)
+        verified, bounds = super()._robust_loss(step, share)
+        return (1 - self.alpha) * adversarial + self.alpha * verified, bounds
 
 
-def _warmup_penalty(step: Step, eps: float, tolerance: float = 0.5) -> Tensor:
+def _warmup_penalty(step: Step, bounds: list[Interval], tolerance: float = 0.5) -> Tensor:
     """Punishes a layer whose bounds are over twice as wide as the first's, or whose ReLUs are mostly on, or off."""
-    bounds = step.bounds(eps)
     layers = [bounds[node] for node in step.relu_inputs()]
     widths = [(upper - lower).mean() for lower, upper in layers]
     penalty = bounds[0].lower.new_zeros(())
@@ -255,10 +274,14 @@ def _warmup_penalty(step: Step, eps: float, tolerance: float = 0.5) -> Tensor:
     return penalty / (tolerance * max(len(layers), 1))
 
 
-def _gradient(loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad(loss(x), x)[0]
+def _threat(
+    eps: float | None, ramp: Sequence[float], region: dict[str, Any] | None
+) -> tuple[Epsilon | None, Threat | None]:
+    if (eps is None) == (region is None):
+        raise InputError(
+            "give either eps or a region, such as {rotate: [-30, 30]}; a region may have an eps of its own"
+        )
+    return None if eps is None else Epsilon(eps, ramp), None if region is None else Threat.of(region)
 
 
 def _log_mean_softmax(logits: Tensor, m: int) -> Tensor:

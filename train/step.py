@@ -33,6 +33,7 @@ class Step:
         inputs: What the objective trained on: `x`, or its noisy or adversarial copies.
         limits: Where inputs lie, or None.
         scale: The factor on ε and σ for each input.
+        points: By threat, those at which its attack ended.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Step:
         if domain and domain.eps_scale is not None:
             self.scale = per_input("eps_scale", domain.eps_scale, x, torch.float32)
         self.network, self.x, self.y, self.epoch, self.inputs = network, x, y, epoch, x
+        self.points: dict[object, Tensor] = {}
         self._bounds: dict[tuple[float, int | None], list[Interval]] = {}
         self._norms: dict[nn.Module, str] = {
             m: name for name, m in network.named_modules() if isinstance(m, _BatchNorm) and m.training
@@ -163,6 +165,12 @@ class Epsilon:
 
     def __call__(self, epoch: float) -> float:
         return self.full * self.ramp(epoch)
+
+
+def gradient_of(loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(loss(x), x)[0]
 
 
 def not_negative(name: str, value: float) -> float:
