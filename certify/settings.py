@@ -145,7 +145,8 @@ def around(name: str, ends: Any, neutral: float) -> tuple[float, float]:
     if not _is_pair(ends) or not -1000 <= ends[0] <= neutral <= ends[1] <= 1000:
         reach = {"rotate": 30, "shift": 2}.get(name, 0.2)
         example = f"{neutral - reach:g} {neutral + reach:g}"
-        raise InputError(f"{name} must be a low and a high number around {neutral:g}, such as {example}; got {ends}")
+        wanted = f"a low and a high number around {neutral:g}, such as {example}"
+        raise InputError(f"{name} must be {wanted}, and within ±1000; got {ends}")
     return float(ends[0]), float(ends[1])
 
 
@@ -173,6 +174,6 @@ def check_positive(name: str, value: float | None) -> None:
 
 
 def whole(name: str, value: float, least: int = 1, most: int = 10**12) -> int:
-    if not (least <= value <= most and value == int(value)):
-        raise InputError(f"{name} must be a whole number from {least} to {most:.3g}; got {value}")
+    if isinstance(value, str | bool) or not (least <= value <= most and value == int(value)):
+        raise InputError(f"{name} must be a whole number from {least} to {most:.3g}; got {value!r}")
     return int(value)

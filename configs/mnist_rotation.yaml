@@ -25,4 +25,4 @@ trainer:
   gradient_clip_val: 10
   callbacks:
     - class_path: certlight.ExactCertification
-      init_args: {rotate: [-30, 30], samples: 100, budget: 10}
+      init_args: {rotate: [-30, 30], samples: 50, budget: 15}

@@ -159,6 +159,9 @@ class Judge:
         if kind in ("Geometry", "Patch"):
             places = layout.ravel()
             image = x[places.argsort()].reshape(-1, *samples.shape[-2:])
+            channels, height, width = image.shape
+            clear = channels == 1 or channels <= 4 < width or channels < height == width
+            require(samples.ndim in (3, 4) and clear, "the samples are not clearly images with their channels first")
             return (
                 Patch(image, places, settings["patch"], limits)
                 if kind == "Patch"

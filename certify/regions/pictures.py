@@ -27,6 +27,11 @@ class _Layout(NamedTuple):
     places: Tensor | None = None
 
 
+def _has_channels_first(channels: int, height: int, width: int) -> bool:
+    """Beyond doubt. With the wrong sides, a certificate would speak of other pictures than the user's."""
+    return channels == 1 or channels <= 4 < width or channels < height == width
+
+
 class Pictures(Region, ABC):
     """No one relaxation serves for such a set, so the search covers it with cells, and encloses each cell's pictures.
 
@@ -40,10 +45,11 @@ class Pictures(Region, ABC):
     def __init__(self, images: Any, range: tuple[float, float] | None) -> None:
         images, self.limits = batch_of("images", images), Settings(range=range).limits
         check_range(images, self.limits)
-        if images.dim() not in (3, 4) or (images.dim() == 4 and images.shape[3] <= 4 < images.shape[1]):
+        if not (images.dim() == 3 or (images.dim() == 4 and _has_channels_first(*images.shape[1:]))):
             raise InputError(
                 f"the samples have shape {tuple(images.shape[1:])}; a rotation, a shift, a scale or a patch needs "
-                "images of shape (channels, height, width) or (height, width)"
+                "images whose sides cannot be mistaken, so give or save them as (channels, height, width), with at "
+                "most 4 channels unless they are square"
             )
         self.images, self._layout = images if images.dim() == 4 else images[:, None], _Layout(images.shape[1:])
 

@@ -208,6 +208,16 @@ def test_a_cover_proves_only_its_own_set(pool, tmp_path):
     assert statuses(tmp_path) == ["fails"]
 
 
+@pytest.mark.parametrize("shape", [(8, 10, 5), (7, 9, 12), (8, 10, 3)])
+def test_sides_that_could_be_mistaken(shape, tmp_path, monkeypatch):
+    model, x = zoo.Call(lambda x: x.flatten(1)[:, :2] + torch.tensor([2, 0])), noise(1, *shape)
+    with pytest.raises(certlight.InputError, match="cannot be mistaken"):
+        certlight.Verifier(patch=2)(model, x)
+    monkeypatch.setattr("certlight.certify.regions.pictures._has_channels_first", lambda *_: True)
+    certlight.Verifier(patch=2)(model, x, proofs=tmp_path)
+    assert statuses(tmp_path) == ["fails"]
+
+
 def test_a_margin_within_rounding_names_the_other_arithmetic(pool):
     model, x = (
         zoo.Call(lambda x: torch.cat([x[:, 0, 1, 1:2], 0 * x[:, 0, 0, :1] + 0.5 - 1e-7], 1)),
@@ -235,6 +245,8 @@ def test_any_specification_from_python(kind, tmp_path):
         ({"rotate": (-1, 1), "norm": 1}, (1, 7, 8), "without eps_scale, norm"),
         ({"rotate": (-1, 1)}, (56,), "needs images"),
         ({"patch": 2}, (7, 8, 1), "needs images"),
+        ({"patch": 2}, (2, 7, 4), "cannot be mistaken"),
+        ({"patch": "2"}, (1, 7, 8), "whole number"),
         ({"patch": 8}, (1, 7, 8), "from 1 to 7"),
         ({"patch": 0}, (1, 7, 8), "whole number"),
         ({"patch": 2, "eps": 0.1}, (1, 7, 8), "goes without"),
