@@ -11,7 +11,7 @@ model:
     class_path: certlight.IBP
     init_args:
       region: {patch: 2, tries: 6}
-      ramp: [0.2, 2]
+      ramp: [0.1, 1]
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 3e-3}
@@ -19,7 +19,7 @@ model:
     class_path: certlight.Cosine
     init_args: {hold: 0.4}
 trainer:
-  max_epochs: 10
+  max_epochs: 2
   gradient_clip_val: 10
   callbacks:
     - class_path: certlight.ExactCertification
