@@ -71,7 +71,10 @@ class Tree:
 
 
 class Handover(NamedTuple):
-    """A sample on which branching has ended, and its fully split `parts` if nothing else is open."""
+    """A sample on which branching has ended, and its fully split `parts` if nothing else is open.
+
+    An empty list stands for too many of them, so that the solver takes the sample whole.
+    """
 
     key: int
     problem: Problem
@@ -82,7 +85,7 @@ class Handover(NamedTuple):
     def decisive(self) -> bool:
         """Whether no other way to split is worth waiting for."""
         problem = self.problem
-        solvable = self.parts and problem.graph.encodable and problem.region.encodable
+        solvable = self.parts is not None and problem.graph.encodable and problem.region.encodable
         return bool(solvable or self.failure == "timeout" or not problem.open.any() or problem.blurred)
 
 
@@ -197,8 +200,8 @@ class Branching:
         least = (upload(domains.lower.amin(0), problem.device) for domains in tree.stack + tree.stuck)
         pending = torch.stack([torch.full_like(tree.floor, inf), *least])
         problem.proved.lower = torch.maximum(problem.proved.lower, torch.minimum(tree.floor, pending.amin(0)))
-        few = not tree.stack and 0 < _size(tree.stuck) <= MOST_PARTS
-        parts = self.splitter.parts(Domains.join(tree.stuck), tree.floor) if few else None
+        parts = self.splitter.parts(Domains.join(tree.stuck), tree.floor) if tree.stuck and not tree.stack else None
+        parts = [] if parts and len(parts) > MOST_PARTS else parts
         return Handover(tree.key, problem, parts, tree.failure)
 
 

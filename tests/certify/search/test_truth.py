@@ -205,7 +205,7 @@ def test_many_fully_split_subproblems_are_one_milp(verify, bare, monkeypatch):
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)).requires_grad_(False)
     model[0].weight.copy_(torch.tensor([[1.0, -1], [1, -1]])), model[0].bias.zero_()
     model[2].weight.copy_(torch.tensor([[1.0, -1], [0, 0]])), model[2].bias.copy_(torch.tensor([0.01, 0]))
-    assert verify(model, [[0.5, 0.5]], 0.5, search="branching").verdict == "certified" and given == [None]
+    assert verify(model, [[0.5, 0.5]], 0.5, search="branching").verdict == "certified" and given == [[]]
 
 
 def test_a_full_queue_is_left_to_the_milp(verify, bare, monkeypatch):
