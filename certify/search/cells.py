@@ -53,16 +53,15 @@ class CellSplitter(Splitter):
         findings = sorted(found, key=lambda finding: finding.key)
         for finding in findings:
             row = upload([finding.key], owner.device)
+            if finding.trusted:  # even an unknown cell's bound goes into the sample's
+                problem.proved.trusted[owner[row]] = True
             if finding.counterexample is not None:
                 picture = self.region.as_pictures(finding.counterexample[None].to(lower))
                 problem.offer(
                     owner[row], self.region.take(owner[row]).nearest(Interval(*domains.state).take(row), picture)
                 )
-            elif finding.verdict == "certified":
-                if finding.trusted:
-                    problem.proved.trusted[owner[row]] = True
-                if finding.proof is not None:
-                    note(finding.key, step("part", cell=int(domains.name[finding.key])) + finding.proof + step("end"))
+            elif finding.verdict == "certified" and finding.proof is not None:
+                note(finding.key, step("part", cell=int(domains.name[finding.key])) + finding.proof + step("end"))
         return findings
 
     def _give_up(self, sample: int, reason: str | None) -> None:

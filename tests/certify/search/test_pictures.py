@@ -17,6 +17,8 @@ from certlight.certify.bounds.rounding import coarse_bounds, rounded_bounds
 from certlight.certify.graph.values import Interval
 from certlight.certify.lowering import lower
 from certlight.certify.proofs import pictures as checkers
+from certlight.certify.search.cascade import Cascade
+from certlight.certify.search.findings import Finding
 from tests.certify.graph import zoo
 from tests.certify.proofs import folders
 from tests.certify.proofs.folders import certify, cover_tracks, edit_records, edit_summary, statuses
@@ -216,6 +218,19 @@ def test_sides_that_could_be_mistaken(shape, tmp_path, monkeypatch):
     monkeypatch.setattr("certlight.certify.regions.pictures._has_channels_first", lambda *_: True)
     certlight.Verifier(patch=2)(model, x, proofs=tmp_path)
     assert statuses(tmp_path) == ["fails"]
+
+
+@pytest.mark.parametrize(("verdict", "bound"), [("certified", 1.0), ("unknown", -1e-3)])
+def test_a_solvers_word_on_a_cell_is_marked(pool, monkeypatch, verdict, bound):
+    def on_trust(self, network, question, arithmetic, deadline):
+        return [
+            Finding(key, verdict, arithmetic, bound, reason="said so", trusted=True) for key in question.keys.tolist()
+        ]
+
+    monkeypatch.setattr(Cascade, "_ask", on_trust)
+    model = zoo.Call(lambda x: torch.cat([x.flatten(1)[:, :1], 0 * x.flatten(1)[:, :1] + 0.25], 1))
+    (record,) = certify(None, pool, model, torch.ones(1, 1, 2, 2), y=[0], patch=1)
+    assert (record.verdict, record.trusted) == (verdict, True)
 
 
 def test_a_margin_within_rounding_names_the_other_arithmetic(pool):
