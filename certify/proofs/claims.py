@@ -84,10 +84,8 @@ class Judge:
         if self.method in PROVED:
             given = (settings.keys() & _CHANGES) | ({"eps"} if settings.get("eps") is not None else set())
             fits = settings.get("region", self._kind) == self._kind and given <= _TAKES.get(self._kind, given)
-            plain = self._kind not in ("Geometry", "Patch") or (
-                settings.get("norm", "inf"),
-                settings.get("eps_scale"),
-            ) == ("inf", None)
+            shaped = settings.get("norm", "inf") != "inf" or settings.get("eps_scale") is not None
+            plain = not (shaped and self._kind in ("Geometry", "Patch"))
             one_ball = self._kind not in ("Ball", "Box") or bool(given) != ("region" in settings)
             require(fits and plain and one_ball, "the settings do not name one allowed set")
 

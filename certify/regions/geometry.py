@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Interval, Tube
-from certlight.certify.regions.interpolation import Enclosure, interpolated, sources
+from certlight.certify.regions.interpolation import Enclosure, interpolated, per_image, sources
 from certlight.certify.regions.pictures import Pictures
 from certlight.certify.settings import GEOMETRY, PIXELS, geometric_ranges
 
@@ -78,7 +78,7 @@ class Geometry(Pictures):
         grid = F.affine_grid(theta, list(self.images.shape), align_corners=False)
         pictures = F.grid_sample(self.images, grid, align_corners=False)
         if self._relights:
-            pictures = (_each(contrast) * pictures + _each(brightness)).clamp(0, 1)
+            pictures = (per_image(contrast) * pictures + per_image(brightness)).clamp(0, 1)
         if self.eps:
             pictures = pictures + points[:, 6:].view_as(pictures)
         return pictures.clamp(*self.limits) if self.eps and self.limits else pictures
@@ -94,17 +94,17 @@ class Geometry(Pictures):
         """
         centre, radius = (cells.lower + cells.upper) / 2, (cells.upper - cells.lower) / 2
         source = sources(centre, radius, self._sides, self.axes, _ROUNDINGS * unit)
-        pictures, size = interpolated(self.images, source, linear), _each(self.images.abs().flatten(1).amax(1))
+        pictures, size = interpolated(self.images, source, linear), per_image(self.images.abs().flatten(1).amax(1))
         slack = _ROUNDINGS * (unit + max(self._sides) * 2.0**-50)
         if self._relights:
-            brightness, contrast = (_each(cells.magnitude[:, axis]) for axis in (4, 5))
+            brightness, contrast = (per_image(cells.magnitude[:, axis]) for axis in (4, 5))
             pictures = self._relit(pictures, centre, radius).widened(slack * (brightness + contrast * size))
             pictures, size = pictures.clipped(0, 1), torch.ones_like(size)
         pictures = pictures.widened(self.eps + slack * (size + self.eps))
         return pictures.clipped(*self.limits) if self.eps and self.limits else pictures
 
     def _relit(self, pictures: Enclosure, centre: Tensor, radius: Tensor) -> Enclosure:
-        (b, c), (b_radius, c_radius) = (map(_each, each[:, 4:].T) for each in (centre, radius))
+        (b, c), (b_radius, c_radius) = (map(per_image, each[:, 4:].T) for each in (centre, radius))
         products = torch.stack([(c + sign * c_radius) * end for sign in (-1, 1) for end in pictures.box])
         box = Interval(products.amin(0) + b - b_radius, products.amax(0) + b + b_radius)
         if not (tube := pictures.tube):
@@ -130,8 +130,3 @@ class Geometry(Pictures):
     @property
     def _sides(self) -> tuple[int, int]:
         return self.images.shape[2], self.images.shape[3]
-
-
-def _each(values: Tensor) -> Tensor:
-    """One value a sample, shaped to broadcast with images."""
-    return values.view(-1, 1, 1, 1)

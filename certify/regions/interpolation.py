@@ -49,12 +49,14 @@ def sources(centre: Tensor, radius: Tensor, sides: tuple[int, int], axes: tuple[
 
     slopes = {0: (_turned(source), turn), 1: (m, -shift[:, 0]), 2: (_turned(m), -shift[:, 1]), 3: (source, -stretch)}
     none = source, torch.zeros_like(turn)
-    tangents = [(along * _each(by)).expand_as(source) for along, by in (slopes.get(axis, none) for axis in axes)]
+    tangents = [(along * per_image(by)).expand_as(source) for along, by in (slopes.get(axis, none) for axis in axes)]
 
     growth = (1 + turn + turn**2 / 2) / (1 - stretch)  # the most that |m / m₀ − 1| + 1 can be
-    arm, moved = z.norm(dim=-1, keepdim=True), _each(shift.norm(dim=1))
-    rest = (_each(growth - 1 - turn - stretch) * arm + _each(growth - 1) * moved) / _each(scale)
-    terms = _each(growth * (1 + angle.abs() + turn) / scale) * (arm + moved + 2 * _each(centre[:, 1:3].norm(dim=1)))
+    arm, moved = z.norm(dim=-1, keepdim=True), per_image(shift.norm(dim=1))
+    rest = (per_image(growth - 1 - turn - stretch) * arm + per_image(growth - 1) * moved) / per_image(scale)
+    terms = per_image(growth * (1 + angle.abs() + turn) / scale) * (
+        arm + moved + 2 * per_image(centre[:, 1:3].norm(dim=1))
+    )
     error = (rest + slack * (terms + max(sides))).expand_as(source)
     return Tube(source - torch.stack([columns[0], rows[0]]), torch.stack(tangents), error)
 
@@ -86,5 +88,6 @@ def _turned(z: Tensor) -> Tensor:
     return torch.stack([-z[..., 1], z[..., 0]], -1)
 
 
-def _each(values: Tensor) -> Tensor:
+def per_image(values: Tensor) -> Tensor:
+    """One value a sample, shaped to broadcast with images."""
     return values.view(-1, 1, 1, 1)

@@ -78,13 +78,10 @@ class WarpSplitter(CellSplitter):
         lower, estimates = self._by_intervals(bounds, rounding, clauses, domains.lower), _in_the_middle(bounds, clauses)
         _note_enclosed(ledger, places, domains.name, linear=False)
 
-        shortfall = ((estimates - lower) / estimates.clamp(min=1e-300)).nan_to_num(
-            inf
-        )  # it falls as a cell's width does
-        still_open = ~(lower > clauses.needed)
-        far, unsettled = download(
-            (still_open & (shortfall ** len(self.region.axes) > _CELLS)).any(1), still_open.any(1)
-        )
+        # The shortfall shrinks as a cell's width does, so it tells how many cells intervals would need.
+        shortfall = ((estimates - lower) / estimates.clamp(min=1e-300)).nan_to_num(inf)
+        still_open, needs_many = ~(lower > clauses.needed), shortfall ** len(self.region.axes) > _CELLS
+        far, unsettled = download((still_open & needs_many).any(1), still_open.any(1))
         if len(rows := positions(unsettled & (far | fine) & self._linear)):
             there = upload(rows, lower.device)
             lower[there], estimates[there] = self._by_lines(domains._replace(lower=lower).take(rows))
