@@ -23,6 +23,7 @@ from certlight.certify.samples import check_range, per_input, scaled
 from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.schedules import Ramp
+from certlight.train.statistics import batch_statistics
 
 
 class Step:
@@ -57,6 +58,12 @@ class Step:
         with watching(list(self._norms), self._normed.__setitem__):
             return self.network(inputs)
 
+    def estimate_statistics(self, samples: int) -> None:
+        """Let batch norm go by the first `samples` of `x`, unless a forward pass has given it statistics already."""
+        if self._norms and not self._normed:
+            with watching(list(self._norms), self._normed.__setitem__):
+                self.network(self.x[:samples])
+
     @cached_property
     def graph(self) -> Graph:
         """The verifier's graph, in float32 and differentiable. Batch norm uses the statistics of `inputs`."""
@@ -65,7 +72,7 @@ class Step:
         statistics: dict[str, Tensor] = {}
         for module, x in self._normed.items():
             # Gradients must flow through these, or bounds could be shrunk by a scaling that batch norm undoes.
-            mean, variance = _batch_statistics(x.float(), module)
+            mean, variance = batch_statistics(x.float(), module)
             statistics |= {f"{self._norms[module]}.running_mean": mean, f"{self._norms[module]}.running_var": variance}
         with eval_mode(self.network):
             return folded(trace(lambda x: functional_call(self.network, statistics, x), self.x, torch.float32))
@@ -88,23 +95,6 @@ class Step:
     def float32(self) -> AbstractContextManager[None]:
         """A bound is a small difference of large numbers, which 16 bits or TF32 would lose."""
         return true_float32(self.x.device)
-
-
-def _batch_statistics(x: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance. For a synchronised `norm` they are those of all ranks' batches together."""
-    axes = [0, *range(2, x.ndim)]
-
-    def average(values: Tensor) -> Tensor:
-        if not (isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()):
-            return values.mean(axes)
-        from torch.distributed.nn.functional import all_reduce
-
-        own = torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())])
-        totals = all_reduce(own, group=norm.process_group or torch.distributed.group.WORLD)
-        return totals[:-1] / totals[-1]
-
-    mean = average(x)
-    return mean, average((x - mean.view(-1, *[1] * (x.ndim - 2))).square())
 
 
 class Term:
@@ -176,6 +166,12 @@ def gradient_of(loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def not_negative(name: str, value: float) -> float:
     if not 0 <= value < math.inf:
         raise InputError(f"{name} must be a number from 0 up, not {value}")
+    return value
+
+
+def at_least(name: str, value: int, least: int) -> int:
+    if value < least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
     return value
 
 

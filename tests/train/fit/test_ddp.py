@@ -29,13 +29,16 @@ class Spy(Gaussian):
 RANKS = """
 import json, types, torch
 from certlight.callbacks.ranks import own_cores
-from certlight.train.step import _batch_statistics
+from certlight.train.statistics import batch_statistics
 
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 x = torch.tensor([[1.0], [2.0], [6.0]])[[0, 1] if rank else [2]]
-statistics = [float(value) for value in _batch_statistics(x, torch.nn.SyncBatchNorm(1))]
+statistics = [float(value) for value in batch_statistics(x, torch.nn.SyncBatchNorm(1))]
 json.dump([statistics, own_cores(types.SimpleNamespace(world_size=2))], open(f"{rank}.json", "w"))
+# A rank that exits while gloo's threads still work is aborted.
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 
