@@ -22,6 +22,8 @@ from .certify.specs.within import Within as Within
 from .datamodules.images import ImageData as ImageData
 from .datamodules.tables import TableData as TableData
 from .train.checkpoints import load as load
+from .train.expressive import CCIBP as CCIBP
+from .train.expressive import SABR as SABR
 from .train.lipschitz import LipschitzNet as LipschitzNet
 from .train.lipschitz import Margin as Margin
 from .train.lipschitz import MaxMin as MaxMin
@@ -41,6 +43,7 @@ from .train.objectives import Gaussian as Gaussian
 from .train.objectives import Objective as Objective
 from .train.objectives import SmoothAdv as SmoothAdv
 from .train.objectives import Standard as Standard
+from .train.orthogonal import OrthogonalNet as OrthogonalNet
 from .train.regularizers import L1 as L1
 from .train.regularizers import Regularizer as Regularizer
 from .train.regularizers import ReluPruning as ReluPruning
@@ -48,3 +51,4 @@ from .train.regularizers import ReluStability as ReluStability
 from .train.regularizers import WeightPruning as WeightPruning
 from .train.schedules import Cosine as Cosine
 from .train.schedules import Milestones as Milestones
+from .train.smoothmix import SmoothMix as SmoothMix

@@ -23,10 +23,28 @@ class MaxMin(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = x.chunk(2, 1)
+        if self.training:  # the same up to rounding, with a far cheaper gradient
+            excess = (a - b).relu()
+            return torch.cat([b + excess, a - excess], 1)
         return torch.cat([torch.maximum(a, b), torch.minimum(a, b)], 1)
 
 
-class LipschitzNet(Network):
+class Bounded(Network):
+    """A network of MaxMin layers with these `widths`, which is meant to be 1-Lipschitz up to its last, dense layer."""
+
+    def __init__(self, widths: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if any(width < 2 or width % 2 for width in widths):
+            raise InputError(f"MaxMin sorts pairs, so channels and hidden must be even; got {list(widths)}")
+        self._stretch = 1 / min(kwargs.get("std") or [1.0])
+
+    def slopes(self) -> Tensor:
+        """The Lipschitz constant that the design gives h_y − h_t, at [y, t]."""
+        rows = self.layers[-1].get_parameter("weight").float()
+        return self._stretch * torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+class LipschitzNet(Bounded):
     """Convolutions and dense layers of norm at most 1, each followed by MaxMin, and then a free dense layer.
 
     Args:
@@ -44,12 +62,9 @@ class LipschitzNet(Network):
         strides: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__([*channels, *hidden], **kwargs)
         if not len(channels) == len(kernels) == len(strides) or min((*kernels, *strides), default=1) < 1:
             raise InputError("channels, kernels and strides need one positive number for each convolution")
-        if any(width < 2 or width % 2 for width in (*channels, *hidden)):
-            raise InputError(f"MaxMin sorts pairs, so channels and hidden must be even; got {[*channels, *hidden]}")
-        self._stretch = 1 / min(kwargs.get("std") or [1.0])
         for width, kernel, stride in zip(channels, kernels, strides, strict=True):
             self._add(SpectralConv2d(self._width, width, kernel, stride, padding=(kernel - 1) // 2))
             self._add(MaxMin())
@@ -59,14 +74,9 @@ class LipschitzNet(Network):
             self._add(MaxMin())
         self._add(nn.Linear(self._width, self.classes))
 
-    def slopes(self) -> Tensor:
-        """The Lipschitz constant that the design gives h_y − h_t, at [y, t]."""
-        rows = self.layers[-1].get_parameter("weight").float()
-        return self._stretch * torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
-
 
 class Margin(Objective):
-    """A smooth hinge on how far the certified ℓ2 radius falls short of `eps`, for a `LipschitzNet`.
+    """A smooth hinge on how far the certified ℓ2 radius falls short of `eps`, for a Lipschitz network.
 
     With rₜ the radius against class t, the loss is T · ln(1 + Σ exp((eps − rₜ) / T)).
 
@@ -74,25 +84,30 @@ class Margin(Objective):
         eps: The ℓ2 radius to train for, in pixel units.
         temperature: T, the width of the hinge's bend, in the same units.
         weight: Its factor in the loss.
+        cap: The most that one sample adds, in the same units. The loss L becomes cap · (1 − exp(−L / cap)), so that
+            samples which are far from a certificate stop pulling at the others.
     """
 
-    def __init__(self, eps: float, temperature: float = 0.1, weight: float = 1.0) -> None:
+    def __init__(self, eps: float, temperature: float = 0.1, weight: float = 1.0, cap: float | None = None) -> None:
         super().__init__(weight)
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be a positive number, such as 0.1; got {temperature}")
-        self.eps, self.temperature = not_negative("eps", eps), temperature
+        if cap is not None and not 0 < cap < math.inf:
+            raise InputError(f"cap must be a positive number, such as 0.5; got {cap}")
+        self.eps, self.temperature, self.cap = not_negative("eps", eps), temperature, cap
 
     def initialise(self, network: nn.Module) -> None:
-        if not isinstance(network, LipschitzNet):
+        if not isinstance(network, Bounded):
             raise InputError(
                 f"Margin needs a network with a known Lipschitz constant, which {type(network).__name__} lacks; "
-                "use certlight.LipschitzNet"
+                "use certlight.LipschitzNet or certlight.OrthogonalNet"
             )
 
     def loss(self, step: Step) -> Tensor:
-        assert isinstance(step.network, LipschitzNet)
+        assert isinstance(step.network, Bounded)
         logits, label = step.forward(step.x).float(), step.y[:, None]
         with step.float32():
             radii = (logits.gather(1, label) - logits) / step.network.slopes()[step.y].clamp(min=1e-12)
             shortfall = (self.eps - radii).scatter(1, label, 0)
-            return self.temperature * F.cross_entropy(shortfall / self.temperature, step.y)
+            losses = self.temperature * F.cross_entropy(shortfall / self.temperature, step.y, reduction="none")
+            return (-self.cap * torch.expm1(-losses / self.cap) if self.cap else losses).mean()

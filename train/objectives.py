@@ -14,8 +14,9 @@ from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Interval
 from certlight.certify.smoothing.noise import make_noise
 from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, Term, eval_mode, gradient_of, not_negative
+from certlight.train.step import Epsilon, Step, Term, at_least, eval_mode, gradient_of, not_negative
 from certlight.train.threats import Threat
+from certlight.train.warmup import keep_widths, warmup_penalty
 
 
 class Objective(Term):
@@ -69,11 +70,11 @@ class Consistency(Gaussian):
         self, sigma: float, lam: float = 5.0, eta: float = 0.5, m: int = 2, noise: str = "gaussian", weight: float = 1.0
     ) -> None:
         super().__init__(sigma, noise, weight)
-        self.lam, self.eta, self.m = not_negative("lam", lam), not_negative("eta", eta), _at_least("m", m, 2)
+        self.lam, self.eta, self.m = not_negative("lam", lam), not_negative("eta", eta), at_least("m", m, 2)
 
     def loss(self, step: Step) -> Tensor:
         logits = step.forward(self._noisy(step, step.x, self.m)).float()
-        log_mean = _log_mean_softmax(logits, self.m)
+        log_mean = log_mean_softmax(logits, self.m)
         each = logits.log_softmax(1).unflatten(0, (self.m, -1))
         kl = (log_mean.exp() * (log_mean - each)).sum(2).mean()
         entropy = -(log_mean.exp() * log_mean).sum(1).mean()
@@ -97,20 +98,15 @@ class SmoothAdv(Gaussian):
     ) -> None:
         super().__init__(sigma, "gaussian", weight)
         self.radius, self.ramp = not_negative("eps", eps), Ramp(ramp)
-        self.steps, self.m = _at_least("steps", steps, 1), _at_least("m", m, 1)
+        self.steps, self.m = at_least("steps", steps, 1), at_least("m", m, 1)
 
     def loss(self, step: Step) -> Tensor:
         radius, x = self.radius * self.ramp(step.epoch), step.x
         noise = self._noisy(step, torch.zeros_like(x), self.m)
-
-        def smoothed_loss(x: Tensor) -> Tensor:
-            return F.nll_loss(_log_mean_softmax(step.network(torch.cat([x] * self.m) + noise), self.m), step.y)
-
         with eval_mode(step.network):
             divisor = torch.as_tensor(step.scale).clamp(min=1e-30)
             for _ in range(self.steps if radius else 0):
-                gradient = step.scale * gradient_of(smoothed_loss, x)
-                direction = F.normalize(gradient.flatten(1), eps=1e-30).view(x.shape)
+                direction = smoothed_ascent(step, x, noise)
                 delta = (x - step.x) / divisor + 2 * radius / self.steps * direction
                 x = (step.x + step.scale * delta.renorm(2, 0, radius)).to(step.x.dtype)
                 x = x.clamp(*step.limits) if step.limits else x
@@ -139,7 +135,7 @@ class PGD(Objective):
         region: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        (self.eps, self.threat), self.steps = _threat(eps, ramp, region), _at_least("steps", steps, 1)
+        (self.eps, self.threat), self.steps = _threat(eps, ramp, region), at_least("steps", steps, 1)
         self.step_size = 2.5 / steps if step_size is None else not_negative("step_size", step_size)
 
     def loss(self, step: Step) -> Tensor:
@@ -170,6 +166,8 @@ class IBP(Objective):
         init: Whether to start from weights with standard deviation √(2π) / fan-in, which keep the bounds' width.
         weight: Its factor in the loss.
         region: In place of `eps`, a rotation, a shift, a scale or a patch. Its cells grow along the ramp.
+        norm_samples: Take batch norm's statistics from so many images of each device's batch, which saves up to a
+            third of a step. By default they come from all.
     """
 
     def __init__(
@@ -180,27 +178,33 @@ class IBP(Objective):
         init: bool = True,
         weight: float = 1.0,
         region: dict[str, Any] | None = None,
+        norm_samples: int | None = None,
     ) -> None:
         super().__init__(weight)
+        self.norm_samples = None if norm_samples is None else at_least("norm_samples", norm_samples, 2)
         (self.eps, self.threat), self.ramp = _threat(eps, ramp, region), Ramp(ramp)
         self.warmup, self.init = not_negative("warmup", warmup), init
 
     def initialise(self, network: nn.Module) -> None:
-        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-        for layer in layers[:-1] if self.init else ():
-            nn.init.normal_(layer.weight, std=math.sqrt(2 * math.pi) / layer.weight[0].numel())
+        if self.init:
+            keep_widths(network)
 
     def loss(self, step: Step) -> Tensor:
         fade = self.warmup * (1 - self.ramp(step.epoch))
         share = max(self.ramp(step.epoch), 1e-3 * bool(fade))  # the penalties compare widths, so a box must have one
+        if self.norm_samples:
+            step.estimate_statistics(self.norm_samples)
         loss, bounds = self._robust_loss(step, share)
-        return loss + fade * _warmup_penalty(step, bounds) if fade else loss
+        return loss + fade * warmup_penalty(step, bounds) if fade else loss
 
     def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
         """With the bounds that gave it, for this `share` of the radius or of a cell."""
-        bounds = self.threat.bounds(step, share) if self.threat else step.bounds(share * cast(Epsilon, self.eps).full)
+        bounds = self._bounds(step, share)
         with step.float32():
             return F.cross_entropy(-self._margins(step, bounds), step.y), bounds
+
+    def _bounds(self, step: Step, share: float) -> list[Interval]:
+        return self.threat.bounds(step, share) if self.threat else step.bounds(share * cast(Epsilon, self.eps).full)
 
     def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
         return interval_margins(step.graph, bounds, step.y)
@@ -258,22 +262,6 @@ class MTLIBP(IBP):
         return (1 - self.alpha) * adversarial + self.alpha * verified, bounds
 
 
-def _warmup_penalty(step: Step, bounds: list[Interval], tolerance: float = 0.5) -> Tensor:
-    """Punishes a layer whose bounds are over twice as wide as the first's, or whose ReLUs are mostly on, or off."""
-    layers = [bounds[node] for node in step.relu_inputs()]
-    widths = [(upper - lower).mean() for lower, upper in layers]
-    penalty = bounds[0].lower.new_zeros(())
-    for (lower, upper), width in zip(layers, widths, strict=True):
-        centre = (lower + upper) / 2
-        spread = (centre - centre.mean()).square()
-        on, off = (lower > 0).to(centre.dtype), (upper < 0).to(centre.dtype)
-        pairs = ((centre * on).sum(), -(centre * off).sum()), ((spread * on).sum(), (spread * off).sum())
-        ratios = torch.stack([torch.minimum(a, b) / torch.maximum(a, b).clamp(min=1e-12) for a, b in pairs])
-        balance = torch.where(ratios > 0, tolerance - ratios, 0).relu().sum()
-        penalty = penalty + balance + (tolerance - widths[0] / width.clamp(min=1e-12)).relu()
-    return penalty / (tolerance * max(len(layers), 1))
-
-
 def _threat(
     eps: float | None, ramp: Sequence[float], region: dict[str, Any] | None
 ) -> tuple[Epsilon | None, Threat | None]:
@@ -284,11 +272,16 @@ def _threat(
     return None if eps is None else Epsilon(eps, ramp), None if region is None else Threat.of(region)
 
 
-def _log_mean_softmax(logits: Tensor, m: int) -> Tensor:
+def smoothed_ascent(step: Step, x: Tensor, noise: Tensor) -> Tensor:
+    """The unit directions in which the loss of the prediction, averaged over copies with this `noise`, rises most."""
+    m = len(noise) // len(x)
+
+    def smoothed_loss(x: Tensor) -> Tensor:
+        return F.nll_loss(log_mean_softmax(step.network(torch.cat([x] * m) + noise), m), step.y)
+
+    gradient = step.scale * gradient_of(smoothed_loss, x)
+    return F.normalize(gradient.flatten(1), eps=1e-30).view(x.shape)
+
+
+def log_mean_softmax(logits: Tensor, m: int) -> Tensor:
     return logits.log_softmax(1).unflatten(0, (m, -1)).logsumexp(0) - math.log(m)
-
-
-def _at_least(name: str, value: int, least: int) -> int:
-    if value < least:
-        raise InputError(f"{name} must be at least {least}, not {value}")
-    return value

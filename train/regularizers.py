@@ -31,20 +31,21 @@ def sparsity(network: nn.Module) -> float:
 
 
 class L1(Regularizer):
-    """The sum of the weights' magnitudes, the last layer left out.
+    """The sum of the weights' magnitudes.
 
     Args:
         weight: Its factor in the loss.
         per_position: Count a convolution's weights once for each output position, as they appear in the MILP.
+        last_layer: Count the last layer too, as De Palma et al. (2024) do. Xiao et al. leave it out.
     """
 
-    def __init__(self, weight: float, per_position: bool = True) -> None:
+    def __init__(self, weight: float, per_position: bool = True, last_layer: bool = False) -> None:
         super().__init__(weight)
-        self.per_position = per_position
+        self.per_position, self.last_layer = per_position, last_layer
         self._counts: dict[nn.Module, int] = {}
 
     def loss(self, step: Step) -> Tensor:
-        layers = weighted_layers(step.network)[:-1]
+        layers = weighted_layers(step.network)[: None if self.last_layer else -1]
         if self.per_position and not self._counts:
             with torch.no_grad(), eval_mode(step.network), watching(layers, self._count):
                 step.network(step.x[:1])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from certlight import InputError
+from certlight import InputError, OrthogonalNet
 from certlight.certify.lipschitz.certifier import Lipschitz
 from certlight.train.cli.main import main
 from certlight.train.lipschitz import LipschitzNet, Margin, MaxMin
@@ -28,8 +28,9 @@ def train(model, objective, steps):
         optimizer.step()
 
 
-def test_max_min_sorts_pairs():
-    assert MaxMin()(torch.tensor([[1.0, 5.0, 3.0, -2.0]])).tolist() == [[3, 5, 1, -2]]
+@pytest.mark.parametrize("training", [True, False])
+def test_max_min_sorts_pairs(training):
+    assert MaxMin().train(training)(torch.tensor([[1.0, 5.0, 3.0, -2.0]])).tolist() == [[3, 5, 1, -2]]
 
 
 @pytest.mark.parametrize(("kernel", "stride", "least"), [(2, 2, 0.99), (3, 1, 0.3), (4, 2, 0.5), (3, 2, 0.5)])
@@ -37,6 +38,27 @@ def test_the_layers_stay_1_lipschitz_under_training(kernel, stride, least):
     model = network(channels=[8], kernels=[kernel], strides=[stride])
     train(model, Margin(1.0), 5)
     assert least < Lipschitz.constant(model.layers[:-1], X) < 1.001
+
+
+@pytest.mark.parametrize("channels", [4, 8, 20])  # fewer than a patch has values, as many, and more
+def test_orthogonal_layers_stay_orthogonal_and_are_certified_as_such(channels):
+    torch.manual_seed(0)
+    model = OrthogonalNet([16, 16], [channels], patches=[2], blocks=[2], shape=[2, 8, 8], classes=3)
+    before = Margin(1.0).loss(Step(model, X, Y))
+    train(model, Margin(1.0), 5)
+    assert Margin(1.0).loss(Step(model, X, Y)) < before
+    for layer in (layer for layer in model.layers[:-1] if hasattr(layer, "weight")):
+        singular = torch.linalg.svdvals(layer.weight.flatten(1))
+        torch.testing.assert_close(singular, torch.ones_like(singular), atol=1e-4, rtol=0)
+    slope = torch.linalg.matrix_norm(torch.autograd.functional.jacobian(model.layers[:-1], X[:1]).view(16, -1), 2)
+    assert slope <= Lipschitz.constant(model.layers[:-1], X) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_cap_bounds_each_samples_loss():
+    model = network().eval()
+    each = torch.stack([Margin(2.0).loss(Step(model, X[[i]], Y[[i]])) for i in range(4)])
+    loss = Margin(2.0, cap=1.5).loss(Step(model, X[:4], Y[:4]))
+    torch.testing.assert_close(loss, (1.5 * (1 - torch.exp(-each / 1.5))).mean())
 
 
 @pytest.mark.parametrize("std", [None, [0.5, 0.25]])
@@ -63,6 +85,9 @@ def test_training_certifies_random_labels_and_survives_a_reload():
     [
         (lambda: network(hidden=[7]), "even"),
         (lambda: network(channels=[8]), "kernels"),
+        (lambda: OrthogonalNet(channels=[8], patches=[3], blocks=[1]), "do not tile"),
+        (lambda: OrthogonalNet(channels=[8]), "each stage"),
+        (lambda: Margin(1, cap=0), "cap"),
         (lambda: Margin(-1), "eps"),
         (lambda: Margin(1, temperature=math.nan), "temperature"),
         (lambda: Margin(1).initialise(nn.Linear(2, 2)), "LipschitzNet"),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from certlight import InputError, Verifier
+from certlight import CCIBP, SABR, InputError, SmoothMix, Verifier
 from certlight.certify.graph.ops import Conv
 from certlight.certify.graph.values import Interval
 from certlight.certify.lowering import lower
@@ -42,7 +42,11 @@ def linear_step():
     return step, sign * (step.x.flatten(1) @ slope + layer.bias[0] - layer.bias[1]), sign[:, None] * slope
 
 
-@pytest.mark.parametrize("objective", [PGD(0.1), IBP(0.1), MTLIBP(0.1, 0.3), CrownIBP(0.1)], ids=lambda o: o.name)
+@pytest.mark.parametrize(
+    "objective",
+    [PGD(0.1), IBP(0.1), MTLIBP(0.1, 0.3), CrownIBP(0.1), CCIBP(0.1, 0.3), SABR(0.1, 0.3)],
+    ids=lambda objective: objective.name,
+)
 def test_robust_losses_are_the_worst_case_of_a_linear_model(objective):
     step, margin, slope = linear_step()
     torch.testing.assert_close(objective.loss(step), F.softplus(0.1 * slope.abs().sum(1) - margin).mean())
@@ -54,6 +58,34 @@ def test_losses_are_ordered_from_clean_to_intervals():
     objectives = Standard(), PGD(0.2, (0, 2)), MTLIBP(0.2, 0.1, steps=8, **options), CrownIBP(0.2, **options)
     losses = [objective.loss(Step(network, x, y, epoch=1)).item() for objective in (*objectives, IBP(0.2, **options))]
     assert all(a < b for a, b in pairwise(losses))
+
+
+@pytest.mark.parametrize("kind", [MTLIBP, CCIBP, SABR])
+def test_an_expressive_loss_rises_from_the_attacks_to_that_of_intervals(kind):
+    network, (x, y) = small_cnn(), batch()
+
+    def loss(objective):
+        torch.manual_seed(1)
+        return objective.loss(Step(network, x, y, epoch=99)).item()
+
+    losses = [loss(kind(0.2, alpha, steps=8)) for alpha in (0, 0.3, 0.6, 1)]
+    assert all(a < b for a, b in pairwise(losses))
+    assert [losses[0], losses[-1]] == pytest.approx([loss(PGD(0.2)), loss(IBP(0.2))], rel=1e-5)
+
+
+def test_sabr_refuses_a_region():
+    with pytest.raises(InputError, match="no region"):
+        SABR(alpha=0.5, region={"patch": 2})
+
+
+def test_smoothmix_on_a_linear_model(monkeypatch):
+    step, margin, slope = linear_step()
+    monkeypatch.setattr(torch, "rand", lambda *size, **_: torch.full(size, 0.5))  # λ = ¼
+    loss = SmoothMix(1e-7, eta=3, steps=2, step_size=0.25).loss(step)
+    target = torch.distributions.Bernoulli(0.75 * margin.sigmoid() + 0.25 / 2)
+    mixed = torch.distributions.Bernoulli(logits=margin - 0.25 * 0.5 * slope.norm(dim=1))
+    expected = F.softplus(-margin) + 3 * (margin > 0) * torch.distributions.kl_divergence(target, mixed)
+    torch.testing.assert_close(loss, expected.mean())
 
 
 def test_the_attack_stays_in_the_box_and_leaves_no_trace():
@@ -99,6 +131,14 @@ def test_the_training_graph_is_the_network_with_batch_statistics_in_value_and_gr
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
+def test_batch_norm_can_go_by_the_first_samples():
+    network, (x, y) = small_cnn(batch_norm=True), batch()
+    step = Step(network, x, y)
+    IBP(0.0, warmup=0, norm_samples=5).loss(step)
+    torch.testing.assert_close(step.bounds(0.0)[-1].lower[:5], network(x[:5]), atol=1e-4, rtol=1e-4)
+    assert len(step.bounds(0.0)[-1].lower) == len(step.inputs) == len(x)
+
+
 @pytest.mark.parametrize("build", [lambda: small_cnn(batch_norm=True), lambda: ResNet(8, shape=SHAPE, classes=3)])
 def test_training_bounds_are_the_verifiers_even_under_autocast(build):
     from certlight.certify.bounds.intervals import interval_bounds
@@ -116,6 +156,25 @@ def test_the_ibp_initialisation_keeps_the_width_from_layer_to_layer():
     IBP(0.1).initialise(network)
     for layer in network.layers[1:-1:2]:
         assert layer.weight.abs().sum(1).mean().item() / 2 == pytest.approx(1, rel=0.03)  # half of the ReLUs are on
+
+
+def test_it_halves_the_weights_that_follow_a_residual_sum():
+    network = ResNet(14, shape=SHAPE, mean=[0.5])
+    IBP(0.1).initialise(network)
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d)}
+    gains = {name: layer.weight.abs().flatten(1).sum(1).mean().item() for name, layer in layers.items()}
+    after_a_sum = {name for name in layers if name.endswith(("branch.0", "shortcut.0"))} - {"layers.2.branch.0"}
+    assert len(after_a_sum) == 7
+    assert gains == pytest.approx({name: 1 if name in after_a_sum else 2 for name in layers}, rel=0.2)
+
+
+@pytest.mark.parametrize("std", [1.0, 0.25])
+def test_the_warmup_compares_widths_with_the_normalised_inputs(std):
+    network = MLP((2,), shape=[1, 1, 1], classes=2, std=[std])
+    network.layers[2].weight.data, network.layers[2].bias.data = torch.tensor([[8.0], [-8.0]]), torch.zeros(2)
+    x, y = torch.full((3, 1, 1, 1), 0.5), torch.zeros(3).long()  # one ReLU is on and one is off, in balance
+    with_it, without = (IBP(0.01, (0, 2), warmup).loss(Step(network, x, y, 1)) for warmup in (1, 0))
+    assert (with_it - without).item() == pytest.approx((1 - Ramp((0, 2))(1)) * (0.5 - 1 / 8) / 0.5, rel=1e-3)
 
 
 def test_the_warmup_punishes_growing_bounds_and_fades():
@@ -136,6 +195,7 @@ def test_l1_counts_a_convolution_as_its_matrix_and_skips_the_last_layer():
     matrix = torch.autograd.functional.jacobian(network[0], step.x[:1])
     torch.testing.assert_close(L1(1).loss(step), matrix.abs().sum())
     torch.testing.assert_close(L1(1, per_position=False).loss(step), network[0].weight.abs().sum())
+    torch.testing.assert_close(L1(1, last_layer=True).loss(step), matrix.abs().sum() + network[2].weight.abs().sum())
 
 
 def test_stability_on_paper():

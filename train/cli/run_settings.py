@@ -98,7 +98,8 @@ def check_same_run(before: dict[str, Any], now: dict[str, Any], fitting: bool) -
     old, new = dict(_leaves(before)), dict(_leaves(now))
     for key in sorted(old.keys() | new.keys()):
         moved = key.endswith(".source") and (source := Path(old.get(key, ""))).is_absolute() and not source.exists()
-        free = moved or key.endswith((".data_dir", ".workers"))
+        newer = key not in old and new[key] is False  # a switch that the checkpoint's version did not have
+        free = moved or newer or key.endswith((".data_dir", ".workers"))
         if key.startswith(kept) and old.get(key) != new.get(key) and not free:
             raise InputError(
                 f"{key.replace('.init_args', '')} is {new.get(key)}, but the checkpoint was trained with "
