@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from certlight.certify.errors import InputError
 from certlight.train.networks import Network
 from certlight.train.objectives import Objective
+from certlight.train.schedules import Ramp
 from certlight.train.step import Step, not_negative
 
 
@@ -86,15 +87,24 @@ class Margin(Objective):
         weight: Its factor in the loss.
         cap: The most that one sample adds, in the same units. The loss L becomes cap · (1 − exp(−L / cap)), so that
             samples which are far from a certificate stop pulling at the others.
+        ramp: The epochs between which the cap sets in. From the start, it would give up whole classes.
     """
 
-    def __init__(self, eps: float, temperature: float = 0.1, weight: float = 1.0, cap: float | None = None) -> None:
+    def __init__(
+        self,
+        eps: float,
+        temperature: float = 0.1,
+        weight: float = 1.0,
+        cap: float | None = None,
+        ramp: Sequence[float] = (1, 5),
+    ) -> None:
         super().__init__(weight)
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be a positive number, such as 0.1; got {temperature}")
         if cap is not None and not 0 < cap < math.inf:
             raise InputError(f"cap must be a positive number, such as 0.5; got {cap}")
         self.eps, self.temperature, self.cap = not_negative("eps", eps), temperature, cap
+        self.ramp = Ramp(ramp)
 
     def initialise(self, network: nn.Module) -> None:
         if not isinstance(network, Bounded):
@@ -110,4 +120,5 @@ class Margin(Objective):
             radii = (logits.gather(1, label) - logits) / step.network.slopes()[step.y].clamp(min=1e-12)
             shortfall = (self.eps - radii).scatter(1, label, 0)
             losses = self.temperature * F.cross_entropy(shortfall / self.temperature, step.y, reduction="none")
-            return (-self.cap * torch.expm1(-losses / self.cap) if self.cap else losses).mean()
+            bend = self.ramp(step.epoch) / self.cap if self.cap else 0
+            return (-torch.expm1(-bend * losses) / bend if bend else losses).mean()

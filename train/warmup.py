@@ -12,6 +12,7 @@ from certlight.train.regularizers import weighted_layers
 from certlight.train.step import Step
 
 _TOLERANCE = 0.5  # τ
+_SAMPLES = 16  # enough for means over whole layers; on all of a batch, the penalty would double a step's time
 
 
 def keep_widths(network: nn.Module) -> None:
@@ -49,7 +50,8 @@ def warmup_penalty(step: Step, bounds: list[Interval]) -> Tensor:
     """Punishes a layer whose bounds are over twice as wide as the input's, or whose ReLUs are mostly on, or off."""
     # The input is what the first weights read, after any normalisation.
     first = next((node.inputs[0] for node in step.graph.nodes if node.op.mixes), 0)
-    input_width, layers = _width(bounds[first]), [bounds[node] for node in step.relu_inputs()]
+    inputs, *layers = (bounds[node].take(slice(_SAMPLES)) for node in (first, *step.relu_inputs()))
+    input_width = _width(inputs)
     penalty = input_width.new_zeros(())
     for layer in layers:
         looseness = (_TOLERANCE - input_width / _width(layer).clamp(min=1e-12)).relu()

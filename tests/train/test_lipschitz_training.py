@@ -57,7 +57,7 @@ def test_orthogonal_layers_stay_orthogonal_and_are_certified_as_such(channels):
 def test_a_cap_bounds_each_samples_loss():
     model = network().eval()
     each = torch.stack([Margin(2.0).loss(Step(model, X[[i]], Y[[i]])) for i in range(4)])
-    loss = Margin(2.0, cap=1.5).loss(Step(model, X[:4], Y[:4]))
+    loss = Margin(2.0, cap=1.5).loss(Step(model, X[:4], Y[:4], epoch=5))
     torch.testing.assert_close(loss, (1.5 * (1 - torch.exp(-each / 1.5))).mean())
 
 
