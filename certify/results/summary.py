@@ -46,6 +46,12 @@ _RANGES = {
 }
 
 
+def changes_in(settings: dict[str, Any]) -> list[str]:
+    """The threats that are no ball, in words."""
+    ranges = [words.format(*settings[name]) for name, words in _RANGES.items() if settings.get(name)]
+    return ranges + [f"any patch of {side} × {side} pixels" for side in [settings.get("patch")] if side]
+
+
 def describe(method: str, entry: dict[str, Any]) -> str:
     """Which classifier and which threat a method's results speak of."""
     settings, norm = entry.get("settings", {}), threat_of(method, entry)
@@ -54,9 +60,7 @@ def describe(method: str, entry: dict[str, Any]) -> str:
         if "region" in settings:
             parts = [parts[0], f"each sample's own {settings['region']} and specification, as given from Python"]
             parts += [f"only against class {settings.get('against')}"] * (settings.get("against") is not None)
-        parts += [words.format(*settings[name]) for name, words in _RANGES.items() if settings.get(name)]
-        if side := settings.get("patch"):
-            parts.append(f"any patch of {side} × {side} pixels")
+        parts += changes_in(settings)
         if eps := listed(settings.get("eps")):
             relation = "≤" if settings.get("objective") == "radius" else "="
             parts.append(f"ε {relation} {', '.join(map(round_down, eps))}{'' if is_ball(norm) else ' on top'}")

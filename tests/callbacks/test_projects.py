@@ -1,6 +1,7 @@
 """The callbacks under either of Lightning's packages, several at once, and behind a loader that normalises."""
 
 import json
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_several_callbacks_of_each_class_with_eps_in_pixels(fit, cli):  # noqa: 
     groups = ("exact", "exact_2", "exact_near", "lipschitz")
     assert [6 * metrics[f"val/{group}/certified_acc"] for group in groups] == pytest.approx([4, 2, 6, 4])
     assert 6 * metrics["val/smoothing/certified_acc_0.2"] == pytest.approx(4)
-    assert "run, exact_2: the network itself, ℓ∞, ε = 0.4" in cli("report", "run").out
+    assert re.search(r"exact_2: the network on .*ℓ∞, ε = 0\.4", cli("report", "run").out, re.DOTALL)
 
     cli(
         "certify",

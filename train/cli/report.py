@@ -4,6 +4,8 @@ from pathlib import Path
 
 from certlight.train.cli.parsing import Parser
 
+FEW = 4  # up to so many results, the terminal shows their details too
+
 
 def main(argv: list[str]) -> None:
     parser = Parser(prog="certlight report", description="Print a table, and write a page with plots and tables.")
@@ -17,16 +19,19 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     from certlight.train.cli.display import print_table, say
-    from certlight.train.report.page import write_report
+    from certlight.train.report.details import narrowed
+    from certlight.train.report.page import Report
     from certlight.train.report.sources import read_sources
-    from certlight.train.report.tables import make_tables, narrowed
 
-    sources = read_sources([Path(path).expanduser() for path in args.paths])
-    tables = make_tables(sources)
-    page = write_report(Path(args.out).expanduser(), sources, tables)
-    for result in sources.results:
-        say(result.caption)
-    for table in map(narrowed, tables):
-        say(f"\n{table.title}", style="bold")
+    report = Report(read_sources([Path(path).expanduser() for path in args.paths]))
+    page = report.write(Path(args.out).expanduser())
+    tables = list(report.headline)
+    if len(report.sources.results) <= FEW or not tables:
+        tables += [narrowed(table)._replace(note="") for table in report.details if table.name in ("accuracy", "runs")]
+    if 0 < len(report.pairs.rows) <= FEW:
+        tables.append(report.pairs)
+    for table in tables:
+        say(table.title, style="bold")
         print_table(table.header, table.shown(), text_columns=table.text_columns)
-    say(f"\nThe page is {page}")
+        say(table.note + "\n" * bool(table.note))
+    say(f"The page is {page}, with its tables and figures beside it.")

@@ -3,73 +3,21 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from certlight.certify.errors import InputError, first_line
-from certlight.certify.methods import kind_of
 from certlight.certify.results.cohen_log import read_log
 from certlight.certify.results.folder import SUMMARY, read_records, read_summary
-from certlight.certify.results.metrics import threat_of
-from certlight.certify.results.records import Record
-from certlight.certify.results.summary import describe, grounds
-from certlight.certify.settings import Settings
+from certlight.train.report.naming import Origin, name_all
+from certlight.train.report.results import Result
 
 Curve = dict[int, float]  # by epoch
-
-
-@dataclass
-class Result:
-    """One method's records for one model.
-
-    Attributes:
-        entry: The method's settings, as `certify.results.summary` takes them.
-        samples: How many were asked for. Shares are of this number, since the easy samples tend to end first.
-        sample: Which samples they are, in words.
-    """
-
-    name: str
-    method: str
-    entry: dict[str, Any]
-    records: list[Record]
-    samples: int
-    sample: str
-    folder: Path | None = None
-    classes: list[str] | None = None
-    stem: str | None = None  # of its files, where several callbacks ran one method
-
-    @property
-    def kind(self) -> type[Settings]:
-        return kind_of(self.method)
-
-    @property
-    def key(self) -> str:
-        return self.stem or self.method
-
-    @property
-    def status(self) -> str:
-        return "complete" if len(self.records) >= self.samples else f"incomplete: {len(self.records)} of {self.samples}"
-
-    @property
-    def label(self) -> str:
-        return f"{self.name}, {self.key}" + ("" if self.status == "complete" else f" ({self.status})")
-
-    @property
-    def threat(self) -> str:
-        return threat_of(self.method, self.entry)
-
-    @property
-    def caption(self) -> str:
-        parts = describe(self.method, self.entry), self.sample, *grounds(self.entry, self.records)
-        return f"{self.label}: " + "; ".join(parts)
-
-    def class_name(self, label: int | None) -> str:
-        return self.classes[label] if self.classes and label is not None and label < len(self.classes) else str(label)
 
 
 @dataclass
@@ -77,6 +25,7 @@ class Run:
     """A training run: what its logger wrote, and each method's records by epoch."""
 
     name: str
+    origin: Origin
     logged: dict[str, Curve]
     certified: dict[str, dict[int, Result]]
     planned: int | None
@@ -87,8 +36,12 @@ class Run:
         return f"incomplete: {done} of {self.planned} epochs" if self.planned and done < self.planned else "complete"
 
     @property
+    def title(self) -> str:
+        return self.origin.title
+
+    @property
     def label(self) -> str:
-        return self.name + ("" if self.status == "complete" else f" ({self.status})")
+        return self.title + ("" if self.status == "complete" else f" ({self.status})")
 
     @property
     def latest(self) -> list[Result]:
@@ -101,6 +54,10 @@ class Sources:
 
     runs: list[Run] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+
+    @property
+    def all(self) -> list[Run | Result]:
+        return [*self.runs, *self.results]
 
 
 def read_sources(paths: list[Path]) -> Sources:
@@ -119,7 +76,18 @@ def read_sources(paths: list[Path]) -> Sources:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, csv.Error, yaml.YAMLError) as error:
             raise InputError(f"{path} is damaged ({first_line(error)}); restore it, or leave it out") from None
+    _name_models(sources)
     return sources
+
+
+def _name_models(sources: Sources) -> None:
+    origins = list(dict.fromkeys(each.origin for each in sources.all))
+    # A folder's hash says nothing to a reader, so it stays only where it tells two models apart.
+    shorter = {origin: re.sub(r"-[0-9a-f]{8}$", "", origin.recipe) for origin in origins}
+    for origin, name in shorter.items():
+        if all(other.model == origin.model for other in origins if shorter[other] == name):
+            origin.recipe = name
+    name_all(origins)
 
 
 def _is_run(path: Path) -> bool:
@@ -154,18 +122,38 @@ def _read(path: Path, name: str, sources: Sources) -> None:
     if path.is_file():
         if not (records := read_log(path)):
             raise InputError(f"{path} has no rows; leave it out")
-        sources.results.append(Result(name, "smoothing", {}, records, len(records), f"{len(records)} logged samples"))
+        sources.results.append(Result(name, Origin(name, name), "smoothing", {}, records, len(records), "logged"))
     if _is_run(path):
-        sources.runs.append(Run(name, _logged(path / "metrics.csv"), _certified(path, name), _planned(path)))
-        sources.results += sources.runs[-1].latest
+        sources.runs.append(run := _read_run(path, name))
+        sources.results += run.latest
     if (path / SUMMARY).is_file():
-        summary = read_summary(path)
-        data = summary["data"]
-        sample = f"{data['samples']} of the {data['size']} test samples of {data['name']}"
-        for method, entry in summary["methods"].items():
-            rows = path / f"{method}.jsonl"
-            records = read_records(rows) if rows.exists() else []
-            sources.results.append(Result(name, method, entry, records, data["samples"], sample, path, data["classes"]))
+        sources.results += _read_results(path, name)
+
+
+def _read_run(path: Path, name: str) -> Run:
+    config = (yaml.safe_load((path / "config.yaml").read_bytes()) if (path / "config.yaml").exists() else None) or {}
+    origin = Origin.of(name, _recipe(name) if "model" in config else name, config)
+    epochs = (config.get("trainer") or {}).get("max_epochs")
+    planned = epochs if isinstance(epochs, int) else None
+    run = Run(name, origin, _logged(path / "metrics.csv"), _certified(path, name, origin), planned)
+    for result in run.latest:
+        result.unfinished_run = run.status != "complete"
+    return run
+
+
+def _read_results(path: Path, name: str) -> Iterator[Result]:
+    summary = read_summary(path)
+    model, data = summary["model"], summary["data"]
+    run = model.get("run") or {}
+    origin = Origin.of(model["sha256"], _recipe(run.get("name") or name), run.get("settings"))
+    checkpoint = Path(model["name"]).name if run else ""
+    for method, entry in summary["methods"].items():
+        records = read_records(rows) if (rows := path / f"{method}.jsonl").exists() else []
+        yield Result(name, origin, method, entry, records, data["samples"], "test", path, data, checkpoint)
+
+
+def _recipe(run_name: str) -> str:
+    return re.sub(r"/version_\d+$", "", run_name)
 
 
 def _logged(path: Path) -> dict[str, Curve]:
@@ -180,19 +168,13 @@ def _logged(path: Path) -> dict[str, Curve]:
     return curves
 
 
-def _certified(path: Path, name: str) -> dict[str, dict[int, Result]]:
+def _certified(path: Path, name: str, origin: Origin) -> dict[str, dict[int, Result]]:
     methods: dict[str, dict[int, Result]] = {}
     for file in sorted(path.glob("certificates/epoch_*/*.jsonl")):
         stem, epoch = file.stem, int(file.parent.name.removeprefix("epoch_"))
         entry = json.loads((path / "certificates" / f"{stem}.json").read_bytes())
         if records := read_records(file):
-            sample = f"{len(records)} validation samples at epoch {epoch}"
-            result = Result(name, entry.get("method", stem), entry, records, len(records), sample, stem=stem)
+            method = entry.get("method", stem)
+            result = Result(name, origin, method, entry, records, len(records), "validation", stem=stem, epoch=epoch)
             methods.setdefault(stem, {})[epoch] = result
     return {method: dict(sorted(epochs.items())) for method, epochs in methods.items()}
-
-
-def _planned(path: Path) -> int | None:
-    config = yaml.safe_load((path / "config.yaml").read_bytes()) if (path / "config.yaml").exists() else {}
-    epochs = ((config or {}).get("trainer") or {}).get("max_epochs")
-    return epochs if isinstance(epochs, int) else None

@@ -78,7 +78,7 @@ def test_checkpoint_then_certify(cli, guide):
         cli(*command)
     assert methods()["exact"]["settings"]["eps"] == [2 / 255, 0.05, 0.1]
     assert methods()["smoothing"]["settings"].items() >= {"sigma": 0.1, "n": 100_000}.items()
-    assert "ε = 0.02; 20 validation samples at epoch 1" in cli(*report).out
+    assert "exact: the network on 20 validation samples (last epoch)" in cli(*report).out
     made = {path.name for path in Path("results/report").iterdir()}
     assert made >= {"report.html", "training.png", "costs.png", "eps.png", "radius.png", "stages.png", "epochs.csv"}
 

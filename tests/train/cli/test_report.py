@@ -1,5 +1,4 @@
 import csv
-import json
 import os
 from html.parser import HTMLParser
 from pathlib import Path
@@ -9,8 +8,7 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
-from certlight.certify.results.records import Record
-from certlight.train.report import plots
+from certlight.train.report import figures
 from certlight.train.report.sources import read_sources
 
 NASTY = "=1+1<img src=x onerror=alert(1)>$\\frac{$|_a"
@@ -36,47 +34,19 @@ def table(name):
     return list(csv.DictReader(Path(f"report/{name}.csv").read_text(encoding="utf-8-sig").splitlines()))
 
 
+def latex():
+    return Path("report/groups.tex").read_text(encoding="utf-8")
+
+
 @pytest.fixture(autouse=True)
 def small_pictures(monkeypatch):
-    monkeypatch.setattr(plots, "DPI", 30)
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The figures that are made, by name, in place of their pictures."""
-    figures = {}
-
-    def keep(name, title, caption, figure):
-        figures[name] = figure
-        return plots.Plot(name, title, caption, b"")
-
-    monkeypatch.setattr(plots, "_done", keep)
-    return figures
-
-
-def write_run(folder, verdicts_by_epoch, planned):
-    """A run's folder as the callbacks and the CSV logger leave it."""
-    (folder / "certificates").mkdir(parents=True)
-    (folder / "config.yaml").write_text(f"trainer:\n  max_epochs: {planned}\n")
-    (folder / "certificates/exact.json").write_text(json.dumps({"settings": {"eps": 0.1}, "radii": [0.1]}))
-    lines = ["epoch,step,val/acc,val/sparsity"]
-    for epoch, verdicts in enumerate(verdicts_by_epoch):
-        lines += [f"{epoch},1,,", f"{epoch},2,{0.8 + epoch / 10},0.5"]
-        path = folder / f"certificates/epoch_{epoch:03d}/exact.jsonl"
-        path.parent.mkdir()
-        for index, verdict in enumerate(verdicts):
-            radius = 0.1 if verdict == "certified" else None
-            known = {"decided_by": "milp", "unstable_relus": index, "seconds": 0.5}
-            record = Record(index=index, label=0, prediction=0, verdict=verdict, radius=radius, **known)
-            with path.open("a") as file:
-                print(json.dumps(record.to_row()), file=file)
-    (folder / "metrics.csv").write_text("\n".join([*lines, "7,3,0.1"]))  # the last line is torn
+    monkeypatch.setattr(figures, "DPI", 30)
 
 
 def test_the_page_stands_alone_and_its_tables_follow_the_true_distances(cli, linear):
     cli(*linear.command, "--eps", 0.01, 0.05, "--sigma", 0.1, "--n", 500, "--out", "out")
     out = cli("report", "out", "--out", "report").out
-    assert "the network itself, ℓ∞, ε = 0.01, 0.05; 40 of the 40 test samples" in out
+    assert out.startswith("exact: the network on 40 test samples of data.npz\n") and "ℓ∞, ε = 0.01, 0.05;" in out
     assert "the smoothed classifier, ℓ2, gaussian noise, σ = 0.1, n = 500, α = 0.001, largest radius" in out
     exact = [row for row in table("accuracy") if row["method"] == "exact"]
     assert [row["radius"] for row in exact] == ["0.01", "0.05"]
@@ -87,10 +57,12 @@ def test_the_page_stands_alone_and_its_tables_follow_the_true_distances(cli, lin
         assert f"| {hits / 40:.2%} |" in Path("report/report.md").read_text(encoding="utf-8")
     assert sum(int(row["samples"]) for row in table("stages")) == 40
     pictures = sorted(Path("report").glob("*.png"))
-    assert [path.stem for path in pictures] == ["counterexamples_1", "eps", "radius", "stages"]
+    assert [path.stem for path in pictures] == ["classes", "counterexamples_1", "eps", "radius", "stages"]
+    for path in pictures:
+        assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
     assert all(np.asarray(Image.open(path)).std() > 0 for path in pictures)
     links = [value for _, attributes in Page().tags for key, value in attributes.items() if key in ("src", "href")]
-    assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
+    assert len(links) == 5 and all(link.startswith("data:image/png") for link in links)
 
 
 def test_each_threat_gets_its_own_panel_and_row(cli, linear, drawn):
@@ -100,27 +72,36 @@ def test_each_threat_gets_its_own_panel_and_row(cli, linear, drawn):
     cli("report", "all", "--out", "report")
     threats = {(row["name"], row["method"]): row["threat"] for row in table("accuracy")}
     assert list(threats.values()) == ["ℓ∞", "ℓ2", "brightness and contrast"]
-    panels = {axes.get_xlabel(): [line.get_label().strip() for line in axes.lines] for axes in drawn["eps"].axes}
+    panels = {axes.get_xlabel(): [line.get_label().strip() for line in axes.lines] for axes in drawn["eps"].panels}
     assert panels == {"ℓ∞ ε": ["box, exact"], "ℓ2 ε": ["box, lipschitz"]}
     robust = np.abs(linear.linf * np.abs(linear.w).sum() / linear.w.sum()) > 0.05
-    assert drawn["lighting"].axes[0].patches[0].get_width() == pytest.approx(100 * (robust & ~linear.wrong).mean())
-    assert "brightness b from -0.05 to 0.05" in drawn["lighting"].texts[0].get_text()
+    assert drawn["lighting"].panels[0].patches[0].get_width() == pytest.approx(100 * (robust & ~linear.wrong).mean())
+    assert "brightness b from -0.05 to 0.05" in drawn["lighting"].caption
 
 
-def test_runs_are_compared_epoch_by_epoch_with_the_band_of_unknowns(cli, drawn):
-    write_run(Path("runs/a/version_0"), [["unknown", "falsified"], ["certified", "unknown"]], planned=2)
-    write_run(Path("runs/b/version_0"), [["certified", "certified"]], planned=5)
+def test_runs_are_compared_epoch_by_epoch_with_the_band_of_unknowns(cli, drawn, write_run):
+    write_run(Path("runs/a/version_0"), [["unknown", "falsified"], ["certified", "unknown"]], trainer={"max_epochs": 2})
+    write_run(Path("runs/b/version_0"), [["certified", "certified"]], trainer={"max_epochs": 5})
     cli("report", "runs", "--out", "report")
     epochs = {(row["name"][0], row["metric"], int(row["epoch"])): float(row["value"]) for row in table("epochs")}
     for metric, values in {"certified_acc": [0, 0.5], "upper_acc": [0.5, 1], "acc": [0.8, 0.9]}.items():
         assert [epochs["a", metric, epoch] for epoch in (0, 1)] == values
     assert epochs["a", "unstable_relus", 0] == 0.5 and epochs["a", "solver_seconds", 0] == 1
-    (axes,) = drawn["training"].axes
-    lines = {line.get_label().strip(): list(line.get_ydata()) for line in axes.lines}
-    assert lines["a/version_0: certified at ℓ∞ 0.1 (exact)"] == [0, 0.5]
-    assert {(0, 0.5), (1, 1)} < set(map(tuple, axes.collections[0].get_paths()[0].vertices))
-    assert len(drawn["costs"].axes) == 3
+    assert drawn["training"].lines("exact: certified at ℓ∞ 0.1") == {"a/version_0": [0, 0.5], "b/version_0": [1]}
+    assert len(drawn["costs"].panels) == 3
     assert [row["status"] for row in table("runs")] == ["complete", "incomplete: 1 of 5 epochs"]
+    cli("report", "runs/a", "--out", "report")
+    (panel,) = drawn["training"].panels
+    assert {(0, 0.5), (1, 1)} < set(map(tuple, panel.collections[0].get_paths()[0].vertices))
+    # The whole split's 80% would lie under the band.
+    assert drawn["training"].lines("The network itself")["correct, on the same samples"] == [1, 1]
+
+
+def test_no_panel_is_empty(cli, drawn, write_run):
+    write_run(Path("run"), [["certified"]], sparsity=0)  # nor is any ReLU unstable
+    cli("report", "run")
+    assert [panel.get_title() for panel in drawn["costs"].panels] == ["Seconds of search"]
+    assert all(panel.has_data() for figure in drawn.values() for panel in figure.panels)
 
 
 def test_an_incomplete_result_is_marked_and_claims_no_more_than_it_has(cli, linear, drawn):
@@ -132,7 +113,7 @@ def test_an_incomplete_result_is_marked_and_claims_no_more_than_it_has(cli, line
     certified = sum('"certified"' in line for line in lines[:10])
     assert float(row["certified"]) == certified / 40 and float(row["upper"]) == (certified + 30) / 40
     assert not row["low_95"] and ("p", {"class": "incomplete"}) in Page().tags
-    assert "incomplete: 10 of 40" in drawn["eps"].texts[0].get_text()
+    assert "incomplete: 10 of 40" in drawn["eps"].caption
     Path("out/exact.jsonl").unlink()
     assert "incomplete: 0 of 40" in cli("report", "out", "--out", "report").out
 
@@ -145,7 +126,7 @@ def test_a_log_of_cohen_et_al_counts_only_correct_rows(cli, drawn):
     found = {float(row["radius"]): row for row in table("accuracy")}
     assert [float(found[radius]["certified"]) for radius in (0, 0.25, 0.5, 1)] == [0.5, 0.5, 0.25, 0]
     assert float(found[0]["mean_radius"]) == pytest.approx(0.3) and found[0]["abstained"] == "0.25"
-    radii, shares = drawn["radius"].axes[0].lines[0].get_data()
+    radii, shares = drawn["radius"].panels[0].lines[0].get_data()
     assert (shares == ((radii <= 0.3) * 1 + (radii <= 0.9)) / 4).all()
 
 
@@ -175,6 +156,7 @@ def test_names_stay_text(cli, linear):
     assert NASTY in page.text and not any("onerror" in attributes for _, attributes in page.tags)
     assert any(f"taken for {NASTY}" in attributes.get("alt", "") for _, attributes in page.tags)
     assert {row["name"] for row in table("accuracy")} == {"'" + NASTY}
+    assert "=1+1\\textless{}img src=x onerror=alert(1)\\textgreater{}\\$\\textbackslash{}frac\\{\\$" in latex()
     assert "\\<img" in Path("report/report.md").read_text(encoding="utf-8")
 
 

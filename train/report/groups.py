@@ -1,0 +1,203 @@
+"""The answer: results in tables of their kind, with a row for each group of runs that differ only in seed."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from certlight.certify.results.metrics import is_ball, totals
+from certlight.certify.results.summary import describe, grounds
+from certlight.train.report.naming import OFF, Flat, differing_keys, flat
+from certlight.train.report.results import Result
+from certlight.train.report.sources import Sources
+from certlight.train.report.tables import Cell, Spread, Table
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+MEAN_RADIUS = "mean radius"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def measures(result: Result) -> dict[str, float]:
+    """A result's headline figures, by their columns. Shares are of all the samples that were asked for."""
+    records, samples = result.records, result.samples
+    counts = totals(result.method, result.entry, records)
+    found = {} if result.regression else {"clean": counts["correct"] / samples}
+    found |= {result.column(radius): len(result.certified(radius)) / samples for radius in result.headline_radii}
+    if result.kind.staged and counts["by_radius"] and "mean_radius" not in counts:
+        found["unknown"] = (counts["by_radius"][-1]["unknown"] + samples - len(records)) / samples
+    if not result.kind.proves:
+        found["abstained"] = counts["verdicts"].get("abstained", 0) / samples
+    if unproved := sum(record.caveat is not None for record in records):
+        found["unproved"] = unproved / samples
+    if "mean_radius" in counts and result.complete and not result.entry.get("radii"):
+        found[MEAN_RADIUS] = counts["mean_radius"]
+    return found
+
+
+@dataclass(eq=False)
+class Row:
+    """The results of one group under the same conditions.
+
+    Attributes:
+        conditions: Those that tell it from other rows of its table.
+    """
+
+    results: list[Result]
+    conditions: Flat
+
+    @property
+    def first(self) -> Result:
+        return self.results[0]
+
+    @property
+    def label(self) -> str:
+        return ", ".join([self.first.origin.group, *(f"{key}={value}" for key, value in self.conditions.items())])
+
+    @property
+    def models(self) -> list[list[Result]]:
+        """Each model's results. It has several if they were made for other radii."""
+        return list(grouped(self.results, lambda result: result.origin.model).values())
+
+    @cached_property
+    def figures(self) -> dict[str, Spread]:
+        models = [{name: value for result in each for name, value in measures(result).items()} for each in self.models]
+        if any("unproved" in each for each in models):
+            models = [{"unproved": 0.0} | each for each in models]
+        names = dict.fromkeys(name for each in models for name in each)
+        return {
+            name: Spread([each[name] for each in models if name in each], len(models), name == MEAN_RADIUS)
+            for name in names
+        }
+
+    @property
+    def score(self) -> float:
+        """The certified share at the largest radius."""
+        radii = self.first.headline_radii
+        return self.figures[self.first.column(radii[-1])].mean if radii else 0.0
+
+
+@dataclass(eq=False)
+class Answer:
+    """The rows for one method, threat and split."""
+
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, results: list[Result]) -> "Answer":
+        alike = grouped(results, lambda result: (result.origin.group, *sorted(_conditions(result).items()))).values()
+        firsts = [each[0] for each in alike]
+        conditions = [_conditions(result) for result in firsts]
+        # A condition that only repeats a setting in the name, as σ may, needs no column.
+        named = [[result.origin.named_by.get(key) for result in firsts] for key in firsts[0].origin.named_by]
+        keys = [key for key in differing_keys(conditions) if [each.get(key) for each in conditions] not in named]
+        return cls([Row(r, {key: c.get(key, OFF) for key in keys}) for r, c in zip(alike, conditions, strict=True)])
+
+    @property
+    def first(self) -> Result:
+        return self.rows[0].first
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for row in self.rows for result in row.results]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.first.key, self.first.split, self.first.checkpoint]))
+
+    @property
+    def title(self) -> str:
+        first, counts = self.first, {result.samples for result in self.results}
+        who = "the smoothed classifier" if first.kind.smoothed else "the network"
+        number = f"{first.samples:,} " * (len(counts) == 1)
+        samples = f"{number}{first.split} {'rows' if first.columns else 'samples'}" + f" of {first.data}" * bool(
+            first.data
+        )
+        when = "last epoch" if first.split == "validation" else first.checkpoint
+        return f"{first.key}: {who} on {samples}" + f" ({when})" * bool(when)
+
+    @property
+    def columns(self) -> list[str]:
+        radii = {result.column(radius): radius or 0 for result in self.results for radius in result.headline_radii}
+        order = ["clean", *sorted(radii, key=radii.__getitem__), "unknown", "abstained", "unproved", MEAN_RADIUS]
+        return [name for name in order if any(name in row.figures for row in self.rows)]
+
+    @property
+    def note(self) -> str:
+        records = [record for result in self.results for record in result.records]
+        statements = dict.fromkeys(describe(result.method, result.entry) for result in self.results)
+        one_arithmetic = len({result.settings.get("arithmetic") for result in self.results}) == 1
+        proved = grounds(self.first.entry if one_arithmetic else {}, records)
+        sentences = [f"This speaks of {'; '.join([*statements, *proved])}."]
+        several = any(len(row.models) > 1 for row in self.rows)
+        sentences.append("Shares are in percent" + ", as mean ± standard deviation over the runs" * several + ".")
+        if not all(map(_is_whole, self.results)):
+            sentences.append("Some of it is incomplete, and a missing sample counts as unknown.")
+        return " ".join(sentences)
+
+    def table(self) -> Table:
+        by_settings = all(row.first.origin.named_by for row in self.rows)
+        names = [row.first.origin.named_by if by_settings else {"model": row.first.origin.group} for row in self.rows]
+        text = (*names[0], *self.rows[0].conditions)
+        rows: list[tuple[Cell, ...]] = [
+            (*name.values(), *row.conditions.values(), len(row.models), *map(row.figures.get, self.columns))
+            for name, row in zip(names, self.rows, strict=True)
+        ]
+        return Table("groups", self.title, self.note, (*text, "runs", *self.columns), len(text), rows)
+
+
+def _is_whole(result: Result) -> bool:
+    return result.complete and not result.unfinished_run
+
+
+def _conditions(result: Result) -> Flat:
+    """What must be the same for results to be averaged. The radii of balls have columns of their own."""
+    apart = ("seed", *(("eps", "radius") if is_ball(result.threat) else ()))
+    settings = {key: value for key, value in result.settings.items() if key not in apart}
+    conditions = dict(pair for key, value in settings.items() for pair in flat(key, value))
+    return conditions | {"samples": str(result.samples), "status": "complete" if _is_whole(result) else "incomplete"}
+
+
+def answers(sources: Sources) -> list[Answer]:
+    """Those on test samples come first."""
+    results = [r for r in sources.results if r.records and (r.kind.proves or r.split != "validation")]
+    results.sort(key=lambda result: result.split == "validation")
+    kinds = grouped(results, lambda r: (r.split, r.checkpoint, r.key, r.threat, r.regression, r.data))
+    return [Answer.of(each) for each in kinds.values()]
+
+
+def group_table(sources: Sources, found: list[Answer]) -> Table:
+    """One row for each group, with every setting in which groups differ, and all of its figures."""
+    origins = [each.origin for each in sources.all]
+    groups = grouped(origins, lambda origin: origin.group)
+    keys = differing_keys([origin.settings for origin in origins if origin.settings])
+    figures: dict[str, dict[str, Cell]] = {group: {} for group in groups}
+    for answer in found:
+        for row in answer.rows:
+            figures[row.first.origin.group] |= dict(_columns(answer, row, ambiguous=_has_namesake(answer, found)))
+    names = list(dict.fromkeys(name for each in figures.values() for name in each))
+    rows: list[tuple[Cell, ...]] = []
+    for group, members in groups.items():
+        seeds = sorted({origin.seed for origin in members})
+        settings = (members[0].settings.get(key) for key in keys)
+        rows.append((group, *settings, " ".join(seeds), len(seeds), *map(figures[group].get, names)))
+    return Table("groups", "Groups", "", ("group", *keys, "seeds", "runs", *names), 2 + len(keys), rows)
+
+
+def _has_namesake(answer: Answer, found: list[Answer]) -> bool:
+    return sum(other.name == answer.name for other in found) > 1
+
+
+def _columns(answer: Answer, row: Row, ambiguous: bool) -> Iterator[tuple[str, Cell]]:
+    parts = [answer.name, *[answer.first.data, answer.first.threat] * ambiguous]
+    parts += [f"{key}={value}" for key, value in row.conditions.items() if (key, value) != ("status", "complete")]
+    for name, spread in row.figures.items():
+        yield f"{', '.join(parts)}: {name} mean", spread.mean
+        yield f"{', '.join(parts)}: {name} std", spread.std
