@@ -140,6 +140,8 @@ class Certification(Callback):
         x, y, indices = self._subset
         shards = []
         for certifier in self.certifiers:
+            if show := getattr(trainer.progress_bar_callback, "show_work", None):
+                show(f"certifying {len(indices)} samples: {certifier.method}{self._suffix}")
             with self._isolated():
                 shards.append(self._records(certifier, pl_module, Subset(x[rows], y[rows], indices[rows])))
         return shards, time.perf_counter() - began

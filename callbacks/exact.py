@@ -1,5 +1,6 @@
 """Exact certificates at every validation epoch."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import rank_zero_only
 
 from certlight.callbacks.backlog import Backlog, Validation
 from certlight.callbacks.base import Certification
@@ -77,6 +79,8 @@ class ExactCertification(ExactSettings, Certification):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._backlog:
+            if self._backlog.validations and trainer.progress_bar_callback:
+                rank_zero_only(print)("waiting for the certificates in the background", file=sys.stderr)
             with self._isolated():
                 self._backlog.finish()
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self._last_metrics.items()})

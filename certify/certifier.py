@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -49,6 +49,7 @@ class Certifier(Settings, ABC):
     cores: int | None = None  # its share of the machine, where whoever runs it knows of other processes
     keeps_proofs = False  # whether its records come with their evidence
     layout: Layout | None = None  # if its samples were rearranged for the network
+    on_work: Callable[[float], None] | None = None  # may be told of work before its records come, in samples
 
     def __call__(
         self,

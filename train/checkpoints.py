@@ -40,6 +40,7 @@ class Checkpoint:
         data: The run's data module: its `class_path` and `init_args`, and under `data` a name for it.
         trained_on: What `ImageData` recorded of the training images.
         built_by: The `class_path` of the network's class or function, and its arguments.
+        config: The settings of the `fit` that wrote it.
     """
 
     network: nn.Module
@@ -50,6 +51,7 @@ class Checkpoint:
     trust: bool = False
     trained_on: dict[str, Any] = field(default_factory=dict)
     built_by: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: str | Path, trust: bool = False) -> Any:
@@ -156,7 +158,7 @@ def load_checkpoint(path: str | Path, *, trust: bool = False, network: str | nn.
     if data := with_current_paths(config.get("data"), theirs_first=False):
         data = data | {"data": data["init_args"]["source"] if data["class_path"] in OWN_DATA else data["class_path"]}
     training = run.get("sigma"), run.get("noise"), data, trust, trained_on(saved)
-    return Checkpoint(module.eval(), tracked, *training, dict(spec))
+    return Checkpoint(module.eval(), tracked, *training, dict(spec), config)
 
 
 def _network(path: str | Path, saved: Mapping, recorded: Any, named: str | None, trust: bool) -> dict[str, Any]:

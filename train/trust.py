@@ -21,6 +21,7 @@ _ALLOWED = {
     "pytorch_lightning.loggers": "CSVLogger TensorBoardLogger",
 }
 TEXT_KEYS = {"source", "data_dir", "default_root_dir", "save_dir", "dirpath", "monitor", "filename", "label", "name"}
+TEXT_KEYS |= {"init_from"}
 _FOLDER_KEYS, _NAME_KEYS = ("save_dir", "dirpath"), ("filename", "name")
 _WORD = re.compile(r"[a-z0-9_-][\w-]{0,98}|\d[\d:. ,adys]*|")  # such as mean, 16-mixed or 00:01:30:00; never a class
 

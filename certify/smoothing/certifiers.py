@@ -77,7 +77,9 @@ class _Voting(VoteSettings, Certifier):
 
         for x, y, indices in samples.chunks(max(forward.images, min(forward.batch_size // self.n, MOST_IMAGES))):
             began, streams = time.perf_counter(), [stream()] if self.shared_noise else list(map(stream, indices))
-            tallies = self._decide(Poll(forward, pixels(x, device), streams))
+            poll = Poll(forward, pixels(x, device), streams)
+            poll.on_draws = self._tell_of
+            tallies = self._decide(poll)
             seconds = (time.perf_counter() - began) / len(tallies)
             labels = _own_labels(model, x, tallies) if y is None else y.tolist()
             for index, label, (prediction, radius, draws, votes) in zip(indices, labels, tallies, strict=True):
@@ -93,6 +95,10 @@ class _Voting(VoteSettings, Certifier):
                     votes=votes,
                     seconds=seconds,
                 )
+
+    def _tell_of(self, draws: int) -> None:
+        if self.on_work:
+            self.on_work(draws / (self.n + getattr(self, "n0", 0)))
 
     @abstractmethod
     def _decide(self, poll: Poll) -> list[Tally]: ...

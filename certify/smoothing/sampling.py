@@ -1,7 +1,7 @@
 """Seeded noise, and counting a network's votes under it in bounded memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -52,6 +52,7 @@ class Poll:
         self._forward = forward
         self._centres = forward.centres(x)
         self._streams = streams
+        self.on_draws: Callable[[int], None] = lambda _: None
 
     def __len__(self) -> int:
         return len(self._centres)
@@ -79,6 +80,7 @@ class Poll:
             for stream in self._streams:
                 stream.advance(step)
             draws -= step
+            self.on_draws(step * len(self))
         return counts.cpu().numpy()  # the only wait for the device
 
     def _no_votes(self) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ from jsonargparse import Namespace
 from certlight.certify.errors import InputError, RunError, first_line
 from certlight.certify.methods import kind_of
 from certlight.certify.methods import methods as all_methods
-from certlight.train.cli import importing, methods, options
+from certlight.train.cli import gate, importing, methods, options
+from certlight.train.cli.models import model_files
 from certlight.train.cli.parsing import Parser, count
 from certlight.train.cli.team import Team, only_follows, start_importing, under_torchrun, unwinding_on_sigterm
 
@@ -25,19 +27,25 @@ if TYPE_CHECKING:
 def parser() -> Parser:
     result = Parser(
         prog="certlight certify",
-        usage="%(prog)s MODEL [OPTIONS]",
+        usage="%(prog)s MODEL [MODEL ...] [OPTIONS]",
         description="Certify a model on test samples. An option that is left out takes the value that the "
         "checkpoint's run tracked with, or else the one in brackets. Run the same command again to resume.",
     )
     add = result.add_argument
-    add("model", metavar="MODEL", help="a .ckpt or an .onnx file, or with --network a state dict or safetensors")
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="a .ckpt or an .onnx file, a run for all its checkpoints, or with --network a state dict or safetensors",
+    )
     add("--method", choices=list(all_methods()), help="[what the run tracked, and what --eps or --sigma implies]")
     options.add_model_and_data(result)
     options.add_options(result)
     add = result.add_argument_group("The run").add_argument
     add("--devices", type=count, metavar="N", help="GPUs, or CPU processes if there is no GPU [1]")
     add("--cluster", metavar="ADDRESS", help="a running Dask cluster, whose workers do the work [none]")
-    add("--out", metavar="DIR", help="the result folder [results/MODEL-HASH, from the weights, data and settings]")
+    add("--out", metavar="DIR", help="the result folder, or for several models their parent [results/RUN-MODEL-HASH]")
+    add("--require", type=gate.share, metavar="SHARE", help="exit with status 3 if a smaller share is certified")
     add("--proofs", action="store_true", help="keep the network, the samples and a proof of each verdict, for `check`")
     return result
 
@@ -56,15 +64,15 @@ def main(argv: list[str]) -> None:
         methods.check_options([args.method], given)
     if not 0 <= (args.seed or 0) < 2**32:
         raise InputError(f"--seed {args.seed} is out of range; give a whole number from 0 to {2**32 - 1}")
-    args.model = str(Path(args.model).expanduser())
-    if not Path(args.model).is_file():
-        raise InputError(f"{args.model} is not a file; give the path of a .ckpt or an .onnx file")
+    files = model_files(args.models)
     if (args.devices or 1) > (most := max(8, os.cpu_count() or 1)):
         raise InputError(f"--devices {args.devices} is more than this machine can use; give at most {most}")
+    # A folder may hold one checkpoint today and two tomorrow, so it always counts as several.
+    several = len(args.models) > 1 or Path(args.models[0]).expanduser().is_dir()
     with unwinding_on_sigterm(), _team(args.devices or 1, args.cluster) as team:
-        inputs, certifiers = _load(args, given)
-        team.prepare(inputs, args.network)
-        _run(team, inputs, certifiers, args.out, args.proofs)
+        passed = [_certify_model(team, file, args, given, several) for file in files]
+    if not all(passed):
+        sys.exit(gate.MISSED)
 
 
 def _team(devices: int, cluster: str | None) -> AbstractContextManager[Team]:
@@ -82,29 +90,49 @@ def _team(devices: int, cluster: str | None) -> AbstractContextManager[Team]:
     return clusters.of_ranks() if under_torchrun() else clusters.local(devices)
 
 
-def _load(args: Namespace, given: dict[str, Any]) -> tuple[Inputs, list[Certifier]]:
+def _certify_model(team: Team, file: Path, args: Namespace, given: dict[str, Any], several: bool) -> bool:
+    """Returns whether it passes `--require`."""
     with importing():
+        from certlight.train.cli.display import say
         from certlight.train.cli.inputs import import_loader, load_inputs
 
-        import_loader(Path(args.model))
-    inputs = load_inputs(args, given)
-    certifiers = methods.choose_certifiers(args.method, given, inputs)
-    inputs.check(certifiers)
-    return inputs, certifiers
+        import_loader(file)
+    args.model = str(file)
+    try:
+        inputs = load_inputs(args, given)
+        certifiers = methods.choose_certifiers(args.method, given, inputs)
+        inputs.check(certifiers)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") if several and str(file) not in str(error) else error from None
+    settings = {certifier.method: certifier.settings() for certifier in certifiers}
+    entries = {
+        name: {"settings": each, "radii": methods.tracked_radii(name, inputs)} for name, each in settings.items()
+    }
+    gated = {} if args.require is None else gate.gated_radii(entries)
+
+    out = Path(args.out or "results").expanduser()
+    team.prepare(inputs, args.network)
+    folder = _run(
+        team, inputs, certifiers, out if args.out and not several else inputs.folder_in(out, settings), args.proofs
+    )
+    verdicts = [gate.judge(args.require, name, at, folder.records[name].values()) for name, at in gated.items()]
+    for _, sentence in verdicts:
+        say(sentence, style="bold")
+    if several:
+        say()
+    return all(met for met, _ in verdicts)
 
 
-def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: str | None, proofs: bool) -> None:
+def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], out: Path, proofs: bool) -> ResultFolder:
     from certlight.certify.results.folder import ResultFolder
     from certlight.train.cli.display import print_changes, print_results, say
 
     settings = {certifier.method: certifier.settings() for certifier in certifiers}
-    out = Path(named_folder).expanduser() if named_folder else inputs.default_folder(settings)
-    with ResultFolder(out, inputs.model, inputs.data, settings) as folder:
+    with ResultFolder(out, *inputs.described(proofs), settings) as folder:
         try:
             if proofs:
                 inputs.keep_in(folder, certifiers)
-            for certifier in certifiers:
-                _certify(team, inputs, certifier, folder)
+            computed = {certifier.method: _certify(team, inputs, certifier, folder) for certifier in certifiers}
         except (OSError, RunError) as error:
             raise RunError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
     say(inputs.model["name"] + " on {samples} of {size} samples of {name}".format(**inputs.data))
@@ -113,23 +141,29 @@ def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], named_folder: 
     for method in settings:
         print_results(method, folder.summary["methods"][method], folder.records[method].values())
         print_changes(folder.changes(method))
+        if kept := len(inputs.indices) - computed[method]:
+            which = f"{kept} of these records were" if computed[method] else "Nothing was computed: all were"
+            say(f"{which} read from the folder, unchecked. To compute them again, give another --out.")
     if len({kind_of(method).smoothed for method in settings}) > 1:
         say("\nThe network and the smoothed classifier are two classifiers: a certificate holds only for its own.")
     say(f"\nResults are in {out}" + ", and `certlight check` confirms them from there" * proofs)
+    return folder
 
 
-def _certify(team: Team, inputs: Inputs, certifier: Certifier, folder: ResultFolder) -> None:
-    from certlight.train.cli.display import progress, say
+def _certify(team: Team, inputs: Inputs, certifier: Certifier, folder: ResultFolder) -> int:
+    """Returns the number of samples that the folder lacked."""
+    from certlight.train.cli.display import Tally, say
 
     method = certifier.method
     if warning := certifier.mismatch(inputs.run.sigma, inputs.run.noise):
         say(f"warning: {warning}", stderr=True)
     folder.begin(method, methods.facts_of(certifier, inputs))
     todo = [index for index in inputs.indices if index not in folder.records[method]]
-    records = team.records(certifier, inputs, todo)
-    with closing(records), progress(method, len(inputs.indices), folder.records[method].values()) as advance:
+    tally = Tally(method, len(inputs.indices), folder.records[method].values())
+    with tally, closing(team.records(certifier, inputs, todo, tally.add_work)) as records:
         for record in records:
             image = None if record.counterexample is None else inputs.image(record.index)
             folder.add(method, inputs.in_data_layout(record), image)
-            advance(record)
+            tally.add(record)
     folder.finish(method)
+    return len(todo)

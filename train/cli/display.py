@@ -1,6 +1,5 @@
 """Progress on standard error, and tables on standard output. Users' text is never read as markup."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from certlight.certify.methods import kind_of
@@ -16,8 +14,7 @@ from certlight.certify.results.folder import Change
 from certlight.certify.results.metrics import is_ball, threat_of
 from certlight.certify.results.records import Record
 from certlight.certify.results.summary import round_down
-
-LOG_EVERY = 10  # seconds between lines of progress, where no terminal shows a bar
+from certlight.train.gauge import Gauge
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -40,47 +37,34 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_co
     out.print(table)
 
 
-@contextmanager
-def progress(method: str, total: int, done: Iterable[Record]) -> Iterator[Callable[[Record], None]]:
-    """Yields the function to call with each new record."""
-    verdicts, out, logged = Counter(record.verdict for record in done), console(stderr=True), time.monotonic()
-    columns = ("{task.description}", BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.fields[tally]}")
-    bar = Progress(*columns, console=out, transient=True, disable=not out.is_terminal)
+class Tally(Gauge):
+    """The progress of one method, with its verdicts so far."""
 
-    def tally() -> str:
-        return ", ".join(f"{number} {verdict}" for verdict, number in sorted(verdicts.items()))
+    def __init__(self, method: str, total: int, kept: Iterable[Record]) -> None:
+        self._verdicts = Counter(record.verdict for record in kept)
+        super().__init__(method, total, self._verdicts.total())
+        self._parts = float(self.done)
+        say(f"{method}: {total} samples" + f", of which {self.done} are done already" * bool(self.done), stderr=True)
 
-    def advance(record: Record) -> None:
-        nonlocal logged
-        verdicts[record.verdict] += 1
-        bar.update(task, completed=verdicts.total(), tally=tally())
-        if bar.disable and time.monotonic() - logged > LOG_EVERY:
-            logged = time.monotonic()
-            say(f"{method}: {verdicts.total()}/{total} ({tally()})", stderr=True)
+    def add(self, record: Record) -> None:
+        self._verdicts[record.verdict] += 1
+        self.note = ", ".join(f"{number} {verdict}" for verdict, number in sorted(self._verdicts.items()))
+        self.update(self._verdicts.total())
 
-    kept = f", of which {verdicts.total()} are done already" if verdicts else ""
-    say(f"{method}: {total} samples{kept}", stderr=True)
-    task = bar.add_task(method, total=total, completed=verdicts.total(), tally=tally())
-    with bar:
-        yield advance
+    def add_work(self, samples: float) -> None:
+        self._parts += samples
+        self.update(self.done, self._parts)
 
 
 @contextmanager
 def counting(caption: str) -> Iterator[Callable[[int, int], None]]:
     """Yields the function to call with how many are done, and their total."""
-    out, logged = console(stderr=True), time.monotonic()
-    columns = ("{task.description}", BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=out, transient=True, disable=not out.is_terminal)
 
     def advance(done: int, total: int) -> None:
-        nonlocal logged
-        bar.update(task, completed=done, total=total)
-        if bar.disable and time.monotonic() - logged > LOG_EVERY:
-            logged = time.monotonic()
-            say(f"{caption}: {done}/{total}", stderr=True)
+        gauge.total = total
+        gauge.update(done)
 
-    task = bar.add_task(caption, total=None)
-    with bar:
+    with Gauge(caption, None) as gauge:
         yield advance
 
 

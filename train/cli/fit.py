@@ -25,7 +25,8 @@ from certlight.certify.errors import InputError, first_line
 from certlight.datamodules.images import ImageData
 from certlight.datamodules.sources import canonical
 from certlight.train import checkpoints, classes, keeping, recipes, runs
-from certlight.train.cli import run_settings
+from certlight.train.cli import overview, run_settings
+from certlight.train.cli.entries import EntryOption, changed_lists
 from certlight.train.module import Classifier
 from certlight.train.progress import Progress
 
@@ -41,7 +42,7 @@ _NOISE = (
 
 
 def run(argv: Sequence[str]) -> None:
-    command, *words = argv
+    command, *words = ("--help" if word == overview.ALL else word for word in argv)
     classes.import_from_here()
     with _plain_warnings():
         with _as_input_errors():
@@ -98,6 +99,7 @@ class CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume from, or to evaluate.")
+        parser.add_argument("--init_from", type=str | None, help="A file with the weights that a new run starts from.")
         parser.add_argument("--label", type=str | None, help="The column of a table that holds the classes.")
         parser.add_argument("--trust", action="store_true", help="Let it import and run code that is not certlight's.")
         parser.set_defaults({"data": {"class_path": "certlight.ImageData"}, "trainer.enable_model_summary": False})
@@ -107,14 +109,7 @@ class CLI(LightningCLI):
         given = dict(options)
         self.trust = run_settings.trusts(given)
         configs = [recipes.find(value) for option, value in options if option == "--config" and value]
-        if path := given.get("--ckpt_path"):
-            self.path, self.saved = Path(path).expanduser(), checkpoints.read(path, self.trust)
-            if not isinstance(self.saved, dict) or checkpoints.KEY not in self.saved:
-                raise InputError(f"{path} was not written by `fit`; `certify {path} --network CLASS` takes other files")
-            run = self.saved[checkpoints.KEY]
-            run["config"] = classes.with_current_paths(run["config"], theirs_first=False)
-        elif self.command != "fit" and not any(option.endswith(("-h", "help", "print_config")) for option in given):
-            raise InputError(f"{self.command} needs trained weights; give --ckpt_path FILE")
+        self._read_checkpoint(given)
         bases = [classes.with_current_paths(recipes.read(path), theirs_first=True) for path in configs]
         for base in bases:
             if isinstance(source := base.get("data"), str) and not classes.names_class(source):
@@ -127,7 +122,12 @@ class CLI(LightningCLI):
         if table:
             parser.set_defaults({"data": {"class_path": "certlight.TableData"}})
         words = [f"--config={json.dumps(base, default=str)}" for base in bases]
-        words += [_spelt(option, value) for option, value in options if option not in ("--config", "--trust")]
+        plain = (pair for pair in options if pair[0] not in ("--config", "--trust") and not EntryOption.of(pair[0]))
+        words += [_spelt(option, value) for option, value in plain]
+        if entries := [(entry, value) for option, value in options if (entry := EntryOption.of(option))]:
+            so_far = parser.parse_args([word for word in words if not word.startswith("--print_config")])
+            lists = changed_lists(yaml.safe_load(parser.dump(so_far, skip_none=False)), entries)
+            words += [f"--{name}={json.dumps(value, default=str)}" for name, value in lists.items()]
         self.config = parser.parse_args(words + ["--config"] * (given.get("--config", "") is None))
         if self.config.pop("ckpt_path") != given.get("--ckpt_path") or self.config.pop("trust"):
             raise InputError("ckpt_path and trust do not belong in a config file; give them on the command line")
@@ -135,10 +135,31 @@ class CLI(LightningCLI):
         self.config.pop("label")
         run_settings.follow_sigma(self.config, bases, given)
 
+    def _read_checkpoint(self, given: run_settings.Options) -> None:
+        if "--init_from" in given and (self.command != "fit" or "--ckpt_path" in given):
+            raise InputError("--init_from starts a new run of fit, and --ckpt_path goes on with an old one; give one")
+        if path := given.get("--ckpt_path"):
+            self.path, self.saved = Path(path).expanduser(), self._read_run(path)
+            if not self.saved:
+                raise InputError(f"{path} was not written by `fit`; `certify {path} --network CLASS` takes other files")
+        elif self.command != "fit" and not any(option.endswith(("-h", "help", "print_config")) for option in given):
+            raise InputError(f"{self.command} needs trained weights; give --ckpt_path FILE")
+
+    def _read_run(self, path: str) -> dict[str, Any]:
+        """Empty unless `fit` wrote the file."""
+        saved = checkpoints.read(path, self.trust)
+        if not isinstance(saved, dict) or checkpoints.KEY not in saved:
+            return {}
+        run = saved[checkpoints.KEY]
+        run["config"] = classes.with_current_paths(run["config"], theirs_first=False)
+        return saved
+
     def _base(self, given: run_settings.Options, recipe: str) -> dict[str, Any]:
-        if self.path and self.saved[checkpoints.KEY].get("config"):
-            self.name = "resumed"
-            return run_settings.inherited(self.saved, self.path, given, self.command == "fit")
+        origin = given.get("--init_from")
+        path, saved = (Path(origin).expanduser(), self._read_run(origin)) if origin else (self.path, self.saved)
+        if path and saved and saved[checkpoints.KEY].get("config"):
+            self.name = "resumed" if not origin else "fine_tuned" if self.name == "default" else self.name
+            return run_settings.inherited(saved, path, given, self.command == "fit")
         self.name = recipe if self.name == "default" else self.name
         return recipes.read(recipes.SHIPPED / f"{recipe}.yaml")
 
@@ -168,6 +189,15 @@ class CLI(LightningCLI):
         if isinstance(self.datamodule, ImageData) and self.config.data.class_path in checkpoints.OWN_DATA:
             vars(self.datamodule).update(vars(self._data) | vars(self.datamodule))  # with what was read already
         self.model.adopt_domain(self.datamodule)
+        if self.config.init_from and not self.path:
+            self._start_from(self.config.init_from)
+
+    def _start_from(self, path: str) -> None:
+        try:
+            checkpoints.load_checkpoint(path, network=self.model.network, trust=self.trust)
+        except InputError as error:
+            raise InputError(str(error).replace("check --network", "set --model.network to match it")) from None
+        self.model.train()
 
     def _settings(self) -> dict[str, Any]:
         return run_settings.parts_of(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))

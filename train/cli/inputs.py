@@ -27,10 +27,12 @@ from certlight.datamodules.rows import by_column
 from certlight.train.checkpoints import Checkpoint, is_onnx, load_model
 from certlight.train.cli.identity import describe_model
 from certlight.train.cli.layouts import layout_for
+from certlight.train.cli.models import result_name, run_name
 from certlight.train.cli.parsing import choose_samples
 from certlight.train.held_out import TestData, load_test_data
 
 _DOMAIN = [each.name for each in fields(Settings)]
+_HASHED = 2**30  # a larger file is read once more, for its hash, only where proofs speak of it
 
 
 class Inputs:
@@ -84,11 +86,7 @@ class Inputs:
     def keep_in(self, folder: ResultFolder, certifiers: list[Certifier]) -> None:
         """Put into the folder what their proofs speak of."""
         from certlight.certify.evidence import keep_samples, network_file
-        from certlight.certify.proofs.files import sha256_of
 
-        for part in ("model", "data"):
-            if (path := Path(folder.summary[part]["name"]).expanduser()).is_file():
-                folder.summary[part] = folder.summary[part] | {"file_sha256": sha256_of(path)}
         y = torch.full((len(self.x),), NO_LABEL) if self.y is None else self.y
         keep_samples(folder, self.indices, self._images.blocks(), y, self.layout.places)
         for each in certifiers:
@@ -117,12 +115,27 @@ class Inputs:
                     "so it is not clear which they are; write class numbers in their place, counted from 0"
                 )
 
-    def default_folder(self, settings: dict[str, dict[str, Any]]) -> Path:
+    def described(self, proofs: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`model` and `data`, with the run behind the one, and what `sha256sum` gives for their files."""
+        from certlight.certify.proofs.files import sha256_of
+
+        model, data = dict(self.model), dict(self.data)
+        for part in (model, data):
+            if (path := Path(part["name"]).expanduser()).is_file() and (proofs or path.stat().st_size <= _HASHED):
+                part["file_sha256"] = sha256_of(path)
+        if self.run.config:
+            settings = json.loads(json.dumps(self.run.config, default=str))
+            model["run"] = {"name": run_name(Path(model["name"])), "settings": settings}
+        return model, data
+
+    def folder_in(self, root: Path, settings: dict[str, dict[str, Any]]) -> Path:
         """The same for the same command, whatever its time-out, so that it resumes; another for any other."""
         lasting = {method: {**_as_in_format_1(values), "timeout": None} for method, values in settings.items()}
         hashes = {"weights": self.model["sha256"], "samples": self.data["sha256"]}
-        digest = sha256(json.dumps(hashes | {"settings": json.dumps(lasting, sort_keys=True)}))
-        return Path("results") / f"{Path(self.model['name']).stem}-{digest[:8]}"
+        digest = sha256(json.dumps(hashes | {"settings": json.dumps(lasting, sort_keys=True)}))[:8]
+        file = Path(self.model["name"])
+        as_released = root / f"{file.stem}-{digest}"
+        return as_released if as_released.is_dir() else root / f"{result_name(file)}-{digest}"
 
 
 def _as_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:

@@ -73,6 +73,8 @@ def _dispatch(argv: list[str]) -> None:
         print(
             "certlight", import_module("certlight.certify.results.folder").version_of("certlight") or "(not installed)"
         )
+    elif command in TRAINER_COMMANDS and {"-h", "--help"} & set(argv):
+        print(import_module("certlight.train.cli.overview").overview(command, COMMANDS[command]))
     elif command in TRAINER_COMMANDS:
         import_module("certlight.train.cli.fit").run(argv)
     elif command in OWN_COMMANDS:

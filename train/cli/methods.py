@@ -85,8 +85,12 @@ def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
     return certifier
 
 
+def tracked_radii(method: str, inputs: Inputs) -> list[float]:
+    tracked = (entry.get("radii") or [] for entry in inputs.run.tracked if entry["method"] == method)
+    return sorted({radius for radii in tracked for radius in radii})
+
+
 def facts_of(certifier: Certifier, inputs: Inputs) -> dict[str, Any]:
     """What the summary says of a method, beside its settings."""
-    tracked = (entry.get("radii") or [] for entry in inputs.run.tracked if entry["method"] == certifier.method)
-    radii = sorted({radius for radii in tracked for radius in radii})
+    radii = tracked_radii(certifier.method, inputs)
     return certifier.facts() | {"radii": radii} | certifier.findings_about(inputs.network, inputs.example)

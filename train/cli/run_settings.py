@@ -10,8 +10,9 @@ from jsonargparse import Namespace
 from certlight.certify.errors import InputError
 from certlight.datamodules.files import is_table, read
 from certlight.train import checkpoints, classes, runs, trust
+from certlight.train.cli.entries import EntryOption
 
-_PARTS = ("seed_everything", "trainer", "model", "data")
+_PARTS = ("seed_everything", "trainer", "model", "data", "init_from")
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
 
 Options = dict[str, str | None]
@@ -83,13 +84,19 @@ def follow_sigma(config: Namespace, bases: list[dict[str, Any]], given: Options)
         dict(_leaves(recipe)).get("model.objective.init_args.sigma"),
         config.get("model.objective.init_args.sigma"),
     )
-    if not was or not now or now == was or any(option.startswith("--trainer.callbacks") for option in given):
+    if not was or not now or now == was or any(map(_sets_smoothing, given)):
         return
     for callback in config.trainer.callbacks if isinstance(config.trainer.callbacks, list) else ():
         if callback.class_path == "certlight.SmoothingCertification" and callback.init_args.sigma == was:
             radii = [float(f"{radius * now / was:.6g}") for radius in callback.init_args.radii or [was]]
             callback.init_args.sigma, callback.init_args.radii = now, radii
             print(f"note: smoothing is tracked at the training's σ = {now:g}, with radii {radii}", file=sys.stderr)
+
+
+def _sets_smoothing(option: str) -> bool:
+    if entry := EntryOption.of(option):
+        return entry.list_name == "trainer.callbacks" and entry.key in ("sigma", "radii")
+    return option.startswith("--trainer.callbacks")
 
 
 def check_same_run(before: dict[str, Any], now: dict[str, Any], fitting: bool) -> None:

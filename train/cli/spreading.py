@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
@@ -39,13 +39,16 @@ class Workers(Team):
 
     def __init__(self, client: Client, size: int | None = None, on_this_machine: int = 0) -> None:
         self._client, self._size, self._on_this_machine = client, size, on_this_machine
-        self._name = f"certlight-{uuid.uuid4().hex}"
+        self._name = ""
         self._queue: Queue | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._drop_model()
+
+    def _drop_model(self) -> None:
         if self._queue and self._client.status == "running":
             with suppress(OSError):
                 self._client.unregister_worker_plugin(self._name)
@@ -59,13 +62,17 @@ class Workers(Team):
                 f"{self._on_this_machine} processes were asked for, but this machine has {gpus} GPU(s); ask for fewer, "
                 "or set CUDA_VISIBLE_DEVICES= to use the CPU"
             )
+        self._drop_model()
+        self._name = f"certlight-{uuid.uuid4().hex}"
         self._queue = Queue(self._name, self._client)
         try:
             self._client.register_plugin(Model(inputs, named_network), self._name)
         except ImportError as error:
             raise InputError(f"the cluster lacks code ({first_line(error)}); install this certlight there") from None
 
-    def records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
+    def records(
+        self, certifier: Certifier, inputs: Inputs, todo: list[int], on_work: Callable[[float], None]
+    ) -> Generator[Record, None, None]:
         try:
             yield from self._records(certifier, inputs, todo)
         except KilledWorker:

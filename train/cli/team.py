@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, NoReturn
 
@@ -25,8 +25,11 @@ class Team:
 
         inputs.network.to(best_device())
 
-    def records(self, certifier: Certifier, inputs: Inputs, todo: list[int]) -> Generator[Record, None, None]:
-        """One for each index in `todo`, as they come."""
+    def records(
+        self, certifier: Certifier, inputs: Inputs, todo: list[int], on_work: Callable[[float], None]
+    ) -> Generator[Record, None, None]:
+        """One for each index in `todo`, as they come. `on_work` may be told of parts of samples before that."""
+        certifier.on_work = on_work
         with certifier:
             for start in range(0, len(todo), inputs.x.block_size):
                 yield from certifier.stream(inputs.network, *inputs.samples(todo[start : start + inputs.x.block_size]))

@@ -24,7 +24,7 @@ from certlight.certify.results.records import Record
 from certlight.certify.search.queries import for_query
 from certlight.certify.specs.vnnlib import read_query
 from certlight.train.checkpoints import Checkpoint, load_model
-from certlight.train.cli.display import progress
+from certlight.train.cli.display import Tally
 from certlight.train.cli.identity import describe_model
 from certlight.train.cli.inputs import Source, load_samples
 from certlight.train.cli.layouts import layout_for
@@ -119,11 +119,11 @@ class Ties:
             raise InputError("--redraw is for smoothing and predict, and the folder holds neither")
         for method in methods:
             records = {record["index"]: record for record in files.records(method)}
-            with progress(f"{method} again", len(records), ()) as advance:
+            with Tally(f"{method} again", len(records), ()) as tally:
                 differing = []
                 for again in self._drawn(files, method, list(records)):
                     differing += [] if _agree(records[again.index], again) else [again.index]
-                    advance(again)
+                    tally.add(again)
             if differing:
                 yield (
                     f"{method}: other votes came for {len(differing)} samples, such as {differing[0]}; the noise is "

@@ -299,7 +299,7 @@ from certlight.train.cli.main import main
 for argv in (["--help"], ["certify", "--help"], ["report", "--help"]):
     with contextlib.suppress(SystemExit):
         main(argv)
-import train.report.sources, train.report.tables
+import train.report.sources, train.report.details
 assert "torch" not in sys.modules
 main({list(map(str, linear.command))} + ["--eps", "0.01", "--out", {str(Path("out").resolve())!r}])
 assert not {{"pytorch_lightning", "torchmetrics", "matplotlib", "torchvision", "scipy.stats"}} & sys.modules.keys()
