@@ -16,14 +16,16 @@ EXPECTED = {
     "table": r"certified: 1[0-4]\d of 150.*sepal width: (\S+) → \1",
     "regression": r"steady: [1-9]\d of 100\nwithin ±2.5: certified \nwithin ±1.5: falsified at",
     "plain_pytorch": r"stays between.*certified: 1[3-9]\d of 200",
+    "optuna_search": r"certified: [3-9]\d\.\d% with .*'lr'.* of 2 trials",
 }
+ARGUMENTS = {"pretrained_smoothing": "--random_weights --n 20", "optuna_search": "--trials 2 --epochs 1"}
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_example(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [path.name, *(["--random_weights", "--n", "20"] * ("pretrained" in path.stem))])
+    monkeypatch.setattr(sys, "argv", [path.name, *ARGUMENTS.get(path.stem, "").split()])
     with patch.dict(os.environ):  # Lightning leaves its seed there
         runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXPECTED[path.stem], capsys.readouterr().out, re.DOTALL)

@@ -1,0 +1,16 @@
+site_name: certlight
+strict: true
+use_directory_urls: false # so that the site also opens from the disk
+theme: {name: readthedocs, highlightjs: false}
+hooks: [docs/tools/hooks.py]
+exclude_docs: tools/
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+markdown_extensions:
+  - toc: {slugify: !!python/name:markdown.extensions.toc.slugify_unicode ""} # as on GitHub
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Training: [training.md, recipes.md, data.md, callbacks.md, experiments.md, distributed.md]
+  - Certifying: [choosing.md, certify.md, report.md, proofs.md, python.md, formats.md]
+  - Methods: [exact.md, smoothing.md, lipschitz.md, threats.md, soundness.md, networks.md]
+  - Reference: [api.md, symbols.md, proof-format.md, architecture.md, contributing.md]
