@@ -195,7 +195,7 @@ class IBP(Objective):
         if self.norm_samples:
             step.estimate_statistics(self.norm_samples)
         loss, bounds = self._robust_loss(step, share)
-        return loss + fade * warmup_penalty(step, bounds) if fade else loss
+        return loss + fade * warmup_penalty(step, bounds[0]) if fade else loss
 
     def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
         """With the bounds that gave it, for this `share` of the radius or of a cell."""

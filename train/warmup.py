@@ -7,6 +7,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, fx, nn
 
+from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.graph.values import Interval
 from certlight.train.regularizers import weighted_layers
 from certlight.train.step import Step
@@ -46,12 +47,14 @@ def _after_residual_sums(network: nn.Module) -> list[nn.Linear | nn.Conv2d]:
     return [layer for layer in weighted_layers(network) if layer in readers]
 
 
-def warmup_penalty(step: Step, bounds: list[Interval]) -> Tensor:
+def warmup_penalty(step: Step, box: Interval) -> Tensor:
     """Punishes a layer whose bounds are over twice as wide as the input's, or whose ReLUs are mostly on, or off."""
+    # These few are bounded anew, since the gradient of a slice would take the whole batch out of channels-last.
+    with step.float32():
+        bounds = interval_bounds(step.graph, box.take(slice(_SAMPLES)))
     # The input is what the first weights read, after any normalisation.
     first = next((node.inputs[0] for node in step.graph.nodes if node.op.mixes), 0)
-    inputs, *layers = (bounds[node].take(slice(_SAMPLES)) for node in (first, *step.relu_inputs()))
-    input_width = _width(inputs)
+    input_width, layers = _width(bounds[first]), [bounds[node] for node in step.relu_inputs()]
     penalty = input_width.new_zeros(())
     for layer in layers:
         looseness = (_TOLERANCE - input_width / _width(layer).clamp(min=1e-12)).relu()
