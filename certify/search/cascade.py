@@ -41,6 +41,7 @@ class Cascade:
     pool: Callable[[], Pool]
     deadline: float = inf
     proofs: bool = False  # whether findings come with their evidence
+    to_come: int = 0  # the samples that are yet to be posed, if that is known
 
     def __post_init__(self) -> None:
         for stage in policy.PLANS[self.settings.method].last:
@@ -100,24 +101,35 @@ class Cascade:
                 )
                 for problem, stages in batches:
                     size = len(problem)
-                    problem = yield from ended(problem, "clean", ~problem.open.any(1))
-                    for position, stage in enumerate(stages):
-                        if not len(problem):
-                            break
-                        if pause and not policy.is_quick(stage, problem.device):
-                            yield Ending(problem, "background", PENDING)
-                            pause(Paused(replace(problem, model=torch.nn.Module()), stages[position:]))
-                            break
-                        problem = yield from stage.run(problem, context)
+                    yield from self._through(stages, problem, context, pause)
                     yield from context.jobs.collect(keep=size + 64)
             yield from context.jobs.collect(keep=0)
         finally:
             context.jobs.cancel()
 
+    def _through(
+        self, stages: list[Stage], problem: Problem, context: Context, pause: Callable[[Paused], None] | None
+    ) -> Iterator[Ending]:
+        self.to_come = max(0, self.to_come - len(problem))
+        posing = float(problem.seconds.mean())
+        problem = yield from ended(problem, "clean", ~problem.open.any(1))
+        for position, stage in enumerate(stages):
+            if not (size := len(problem)):
+                return
+            if pause and not policy.is_quick(stage, problem.device):
+                yield Ending(problem, "background", PENDING)
+                pause(Paused(replace(problem, model=torch.nn.Module()), stages[position:]))
+                return
+            problem = yield from stage.run(problem, context)
+            if position == 0 and len(problem) < size:
+                # Where intervals settle samples, the dearer stages leave time for those of the later batches.
+                # A batch takes longer than its posing, even if every other stage gives up at once.
+                context = context._replace(deadline=self.deadline - 1.5 * self.to_come * posing)
+
     def _ask(self, network: Network, question: Question, arithmetic: Arithmetic, deadline: float) -> Iterator[Finding]:
         settings = copy(self.settings)
         settings.attack &= policy.PLANS[settings.method].branches  # in the others it would take nearly all the time
-        return replace(self, network=network, settings=settings, deadline=deadline).run(
+        return replace(self, network=network, settings=settings, deadline=deadline, to_come=0).run(
             [question], arithmetic=arithmetic
         )
 

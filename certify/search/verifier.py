@@ -108,6 +108,7 @@ class Verifier(ExactSettings, Certifier):
         two_passes = self.objective == "margin" and (self.target is not None or self.arithmetic != "real")
         minimise = self.objective == "margin" and not two_passes
         one_round = len(self.sizes) == 1 and self.objective != "radius" and not two_passes
+        cascade.to_come = len(samples.x) if one_round else 0
         for chunk in samples.chunks(len(samples.x) if one_round else _GROUP):
             group = self._group(cascade.network, chunk)._replace(charged=charged)
             records = self._search(cascade, group, minimise)
