@@ -90,3 +90,5 @@ def main(argv: list[str]) -> None:
         print(network.parent / "instances.csv")
     if any(kind_of(entry["method"]).smoothed for entry in inputs.run.tracked):
         print("note: this is the network itself, and not the smoothed classifier made from it", file=sys.stderr)
+    if inputs.defaults.keys() & {"mean", "std"}:
+        print("note: the run normalised its inputs outside the network, so this file expects them so", file=sys.stderr)

@@ -27,7 +27,11 @@ def main(argv: list[str]) -> None:
     page = report.write(Path(args.out).expanduser())
     tables = list(report.headline)
     if len(report.sources.results) <= FEW or not tables:
-        tables += [narrowed(table)._replace(note="") for table in report.details if table.name in ("accuracy", "runs")]
+        tables += [
+            narrowed(report.titled(table))._replace(note="")
+            for table in report.details
+            if table.name in ("accuracy", "runs")
+        ]
     if 0 < len(report.pairs.rows) <= FEW:
         tables.append(report.pairs)
     for table in tables:

@@ -16,7 +16,7 @@ from certlight.train.report.sources import Curve, Run
 
 Curves = dict[str, Curve]  # by the title of their panel
 
-CLEAN = "Clean accuracy, on the whole validation split"
+CLEAN = "clean, on the whole validation split"
 _COSTS = {
     "unstable_relus": "Unstable ReLUs a sample",
     "sparsity": "Share of weights that are zero",
@@ -112,7 +112,9 @@ def _compared(runs: list[Run], curves: list[Curves]) -> Canvas | None:
             }:
                 _line(panel, {epoch: fmean(values) for epoch, values in epochs.items()}, **style)
                 low, high = ([pick(values) for values in epochs.values()] for pick in (min, max))
-                panel.fill_between(list(epochs), low, high, color=style["color"], alpha=0.15, lw=0)
+                panel.fill_between(
+                    list(epochs), low, high, color=style["color"], alpha=0.15 * (style["zorder"] >= 2), lw=0
+                )
     if len(groups) > 1:
         canvas.add_legend()
     return canvas

@@ -1,5 +1,6 @@
 """Counterexamples: pictures for images, and the changed columns for rows."""
 
+import textwrap
 import zipfile
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from certlight.train.report.sources import Sources
 from certlight.train.report.tables import Cell, Table
 
 EXAMPLES, COLUMNS = 8, 5
+_LINE = 1.35  # the height of a row of pictures with their titles, in pictures
 
 
 class Example(NamedTuple):
@@ -69,25 +71,30 @@ def _outcome(result: Result, record: Record) -> str:
 
 
 def _pictures(result: Result, examples: list[Example], name: str) -> Plot:
-    canvas = Canvas(3 * len(examples), 1.65, columns=len(examples))
+    canvas = Canvas(1, 4.9)
+    (panel,) = canvas.panels  # one for all pictures, since laying out many takes seconds
     for place, (record, image, found) in enumerate(examples):
         change, norm = (found - image).astype(float), result.threat if is_ball(result.threat) else "ℓ∞"
         size = np.linalg.norm(change.ravel(), float(norm[1:].replace("∞", "inf")))
-        made_by = "\n".join(f"{key} {value:.4g}" for key, value in (record.counterexample_parameters or {}).items())
+        made_by = ", ".join(f"{key} {value:.3g}" for key, value in (record.counterexample_parameters or {}).items())
         was = "" if result.regression else f"\nlabel {result.class_name(record.label)[:16]}"
         now = (
             "out of limits" if result.regression else f"taken for {result.class_name(record.counterexample_class)[:16]}"
         )
         pictures = (
             (image, f"sample {record.index}{was}"),
-            (0.5 + change / (2 * np.abs(change).max()), made_by or f"{norm} {size:.4g}"),
+            (0.5 + change / (2 * np.abs(change).max()), textwrap.fill(made_by, 22) or f"{norm} {size:.4g}"),
             (found, now),
         )
-        for panel, (picture, title) in zip(canvas.panels[place :: len(examples)], pictures, strict=True):
-            shown = picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0]
-            panel.imshow(shown.clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-            panel.set_title(title, size=8)
-            panel.axis("off")
+        width, height = (0.94 * side / max(image.shape[1:]) for side in image.shape[:0:-1])
+        for line, (picture, title) in enumerate(pictures):
+            shown, top = picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0], _LINE * line
+            extent = (place - width / 2, place + width / 2, top + height, top)
+            panel.imshow(shown.clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest", extent=extent)
+            panel.text(place, top - 0.03, title, size=8, ha="center", va="bottom")
+    middle = (len(examples) - 1) / 2
+    panel.set(xlim=(middle - EXAMPLES / 2, middle + EXAMPLES / 2), ylim=(2 * _LINE + 1, -0.3))
+    panel.axis("off")
     outcomes = " ".join(f"Sample {record.index}: {_outcome(result, record)}." for record, _, _ in examples)
     caption = [result.caption, "The middle row is the change, at full contrast: mid-grey is none.", outcomes]
     return canvas.done(name, f"Counterexamples: {result.label}", caption)

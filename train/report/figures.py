@@ -18,6 +18,7 @@ WIDTH, DPI, COLOURS = 10, 130, 10
 STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
+    "text.hinting": "none",  # so that text is as wide in the PDF as in the PNG, whose layout it keeps
     "pdf.fonttype": 42,  # publishers refuse type 3
     "font.size": 10,
     "axes.titlesize": 10,
@@ -55,7 +56,7 @@ class Canvas:
         """One for all panels, above them, where it covers nothing."""
         drawn = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in self.panels)
         if entries := {label: handle for each in drawn for handle, label in each}:
-            columns = max(1, min(len(entries), 135 // (max(map(len, entries)) + 9)))
+            columns = max(1, min(len(entries), 140 // (max(map(len, entries)) + 7)))
             self.figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns)
             self.figure.set_figheight(self.figure.get_figheight() + 0.2 * math.ceil(len(entries) / columns))
 

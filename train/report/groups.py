@@ -92,7 +92,8 @@ class Answer:
 
     @classmethod
     def of(cls, results: list[Result]) -> "Answer":
-        alike = grouped(results, lambda result: (result.origin.group, *sorted(_conditions(result).items()))).values()
+        same = grouped(results, lambda result: (result.origin.group, *sorted(_conditions(result).items())))
+        alike = sorted(same.values(), key=lambda each: each[0].origin.order)
         firsts = [each[0] for each in alike]
         conditions = [_conditions(result) for result in firsts]
         # A condition that only repeats a setting in the name, as σ may, needs no column.
@@ -176,7 +177,7 @@ def answers(sources: Sources) -> list[Answer]:
 def group_table(sources: Sources, found: list[Answer]) -> Table:
     """One row for each group, with every setting in which groups differ, and all of its figures."""
     origins = [each.origin for each in sources.all]
-    groups = grouped(origins, lambda origin: origin.group)
+    groups = grouped(sorted(origins, key=lambda origin: origin.order), lambda origin: origin.group)
     keys = differing_keys([origin.settings for origin in origins if origin.settings])
     figures: dict[str, dict[str, Cell]] = {group: {} for group in groups}
     for answer in found:

@@ -1,13 +1,18 @@
 """Names runs by the settings in which they differ."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
+
+from certlight.train.recipes import fraction
 
 Flat = dict[str, str]  # settings as people would write them, such as {"L1.weight": "2e-05"}
 
 MOST_KEYS = 4  # with more differences than this, a name has only those that it needs
 OFF = "off"
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?(/255)?")
 _SEEDS = ("seed_everything", "data.seed")
 # These say where or how quickly a run took place, and not what it was.
 _INCIDENTAL = {
@@ -36,6 +41,13 @@ class Origin:
     group: str = ""
     named_by: Flat = field(default_factory=dict)
     title: str = ""
+
+    @property
+    def order(self) -> list[tuple[float, str]]:
+        """Sorts by the settings in the name, and numbers by their size."""
+        return [
+            (fraction(value), "") if _NUMBER.fullmatch(value) else (-inf, value) for value in self.named_by.values()
+        ]
 
     @classmethod
     def of(cls, model: str, recipe: str, config: Mapping[str, Any] | None) -> "Origin":

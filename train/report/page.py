@@ -46,7 +46,7 @@ class Report:
         for table in (*others, group_table(self.sources, self._answers), epoch_table(self.sources)):
             if table.rows:
                 table.write_csv(out / f"{table.name}.csv")
-        others = [self._titled(table) for table in others]
+        others = [self.titled(table) for table in others]
         latex = {table.name: table.latex() for table in others}
         latex["groups"] = "\n\\medskip\n\n".join(table.latex(len(self.headline) > 1) for table in self.headline)
         for name in filter(latex.get, latex):
@@ -62,15 +62,15 @@ class Report:
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             results = list(result_plots(self._answers))
-            first = sum(plot.name.startswith("groups") for plot in results)
+            first = sum(plot.name == "groups" for plot in results)
             plots = [*results[:first], *epoch_plots(self.sources.runs), *results[first:]]
             return plots, list(example_plots(self.sources))
 
-    def _titled(self, table: Table) -> Table:
+    def titled(self, table: Table) -> Table:
         """For people, with what each source is in place of where it lies."""
-        titles: dict[object, str] = {each.name: each.title for each in self.sources.all}
-        if table.header[0] != "name":
+        if table.header[0] != "name" or table.name == "runs":
             return table
+        titles: dict[object, str] = {result.name: result.title for result in self.sources.results}
         return table._replace(rows=[(titles[name], *rest) for name, *rest in table.rows])
 
     def _listed(self) -> list[str]:

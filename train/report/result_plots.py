@@ -34,12 +34,13 @@ def result_plots(answers: list[Answer]) -> Iterator[Plot]:
 
     for number, answer in enumerate((answer for answer in answers if len(answer.rows) > 1), 1):
         yield _groups(answer, "groups" if number == 1 else f"groups_{number}")
-    yield from _against("eps", "ε", "the network itself", _series(those(ball=True)))
-    yield from _against("radius", "radius", "the smoothed classifier", _series(those(smoothed=True)))
+    yield from _against("eps", "ε", "The network itself", _series(those(ball=True)))
+    yield from _against("radius", "radius", "The smoothed classifier", _series(those(smoothed=True)))
     lighting = [answer for answer in those(ball=False) if answer.first.threat == LIGHTING]
     yield from _verdicts("lighting", _series(lighting))
     yield from _verdicts("threats", _series([answer for answer in those(ball=False) if answer not in lighting]))
-    yield from _classes([each for each in _series(answers) if all(map(has_classes, each.row.results))])
+    series = _series([answer for answer in answers if any(map(has_classes, answer.results))])
+    yield from _classes([each for each in series if all(map(has_classes, each.row.results))])
     yield from _stages(_series(those(staged=True)))
 
 
@@ -72,20 +73,21 @@ def _height(labels: list[str]) -> float:
 
 
 def _groups(answer: Answer, name: str) -> Plot:
-    labels = [row.label for row in answer.rows]
+    rows = answer.rows if len(answer.rows) <= COLOURS else sorted(answer.rows, key=lambda row: -row.score)
+    labels = [row.label for row in rows]
     canvas = Canvas(1, 0.3 + _height(labels))
     (panel,) = canvas.panels
     columns = [column for column in answer.columns if column not in ("unknown", "unproved", MEAN_RADIUS)]
     colours = ["0.35" if column == "clean" else f"C{k - ('clean' in columns)}" for k, column in enumerate(columns)]
     for column, colour, marker in zip(columns, colours, cycle("osD^v"), strict=False):
-        known = [(place, row.figures[column]) for place, row in enumerate(answer.rows) if column in row.figures]
+        known = [(place, row.figures[column]) for place, row in enumerate(rows) if column in row.figures]
         places, means, spreads = zip(*((place, each.mean, each.std or 0) for place, each in known), strict=True)
         panel.errorbar(means, places, xerr=spreads, fmt=marker, color=colour, capsize=3, label=label(column))
     _name_rows(panel, labels)
     panel.set_xlabel("share of the samples")
     panel.xaxis.set_major_formatter(PercentFormatter(1))
     canvas.add_legend()
-    return canvas.done(name, answer.title, [answer.title + ".", answer.note])
+    return canvas.done(name, answer.title, [f"{answer.title}. {answer.note}"])
 
 
 def _against(name: str, size: str, classifier: str, series: list[Series]) -> Iterator[Plot]:
@@ -100,9 +102,7 @@ def _against(name: str, size: str, classifier: str, series: list[Series]) -> Ite
         for each in members:
             _draw_accuracy(panel, each.row, next(styles), shaded=len(members) <= 3)
         panel.set_xlim(0, 1.03 * panel.get_xlim()[1])
-        title = (
-            "Samples whose outputs stay within the tolerance" if regression else f"Certified accuracy of {classifier}"
-        )
+        title = "Samples that stay within their limits" if regression else classifier
         show_shares(panel, title, f"{norm} {size}")
     canvas.add_legend()
     caption = _caption(series)
@@ -199,7 +199,7 @@ def _classes(series: list[Series]) -> Iterator[Plot]:
         kinds = {"clean": "clean"} if len(series) <= 3 else {}
         for kind, words in (kinds | {"certified": first.column(first.headline_radii[-1])}).items():
             shares = {c: fmean(getattr(n, kind) / n.samples for _, n in pairs) for c, pairs in counts.items()}
-            lines[f"{each.label}: {words}"] = shares
+            lines[words if len(series) == 1 else f"{each.label}: {words}" if kinds else each.label] = shares
     classes = {number for shares in lines.values() for number in shares}
     if len(classes) < 2:
         return
@@ -207,7 +207,8 @@ def _classes(series: list[Series]) -> Iterator[Plot]:
     shown = sorted(hardest[:MOST_CLASSES])
     canvas = _heat_map(lines, {number: series[0].row.first.class_name(number)[:16] for number in shown})
     cut = [f"These are the {len(shown)} least certified of {len(classes)} classes."] * (len(shown) < len(classes))
-    yield canvas.done("classes", "Accuracy by class, in percent", _caption(series) + cut)
+    title = "Accuracy by class, in percent" if len(series) <= 3 else "Certified accuracy by class, in percent"
+    yield canvas.done("classes", title, _caption(series) + cut)
 
 
 def _heat_map(lines: dict[str, dict[int, float]], names: dict[int, str]) -> Canvas:

@@ -81,7 +81,7 @@ class Result:
 
     @property
     def title(self) -> str:
-        return self.origin.title + f", {self.checkpoint}" * bool(self.checkpoint)
+        return self.origin.title + f", {self.checkpoint or self.split}" * bool(self.origin.settings)
 
     @property
     def label(self) -> str:

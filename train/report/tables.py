@@ -13,7 +13,7 @@ SHARES = ("clean", "certified", "upper", "low_95", "high_95", "abstained", "unpr
 RADII = ("radius", "mean_radius")
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}
-    | {char: f"{{{char}}}" for char in "[]*-"}  # a row's end would take an argument, and dashes would merge
+    | {char: f"{{{char}}}" for char in "[]*"}  # the end of the row before would take these for its argument
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", '"': r"\texttt{\char34}"}
     | {"ε": r"$\varepsilon$", "σ": r"$\sigma$", "α": r"$\alpha$", "ℓ": r"$\ell$", "∞": r"$\infty$", "′": "$'$"}
@@ -100,5 +100,5 @@ def escape_markdown(text: str) -> str:
 
 
 def escape_latex(text: str) -> str:
-    escaped = one_line(text).translate(_LATEX)
-    return re.sub(r"\$\\ell\$(?:\$(\\infty)\$|(\d))", r"$\\ell_{\1\2}$", escaped).replace("{-}{-}", "{-}{}{-}")
+    escaped = re.sub("-(?=-)", "-{}", one_line(text).translate(_LATEX))  # or they would merge into a dash
+    return re.sub(r"\$\\ell\$(?:\$(\\infty)\$|(\d))", r"$\\ell_{\1\2}$", escaped)

@@ -166,7 +166,7 @@ def attention(
     if masked or is_causal or dropout_p or enable_gqa:
         raise UnsupportedError("with dropout, grouped queries, or a mask other than finite numbers to add")
     pairs = (*size[:-1], key.size[-2])
-    scores = matmul(b, pairs, query, b.gather(key, b.numbers(key).mT) if isinstance(key, Value) else key.mT)
+    scores = matmul(b, pairs, query, b.gather(key, b.numbers(key).mT))
     scores = b.scale(scores, query.size[-1] ** -0.5 if scale is None else scale)
     scores = scores if attn_mask is None else add(b, pairs, scores, attn_mask)
     return matmul(b, size, softmax(b, pairs, scores, -1), value)
