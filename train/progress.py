@@ -10,6 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar
 
+from certlight.callbacks.base import Certification
 from certlight.train.gauge import Gauge
 
 
@@ -20,6 +21,7 @@ class Progress(ProgressBar):
         super().__init__()
         self._enabled, self._shown = True, ExitStack()
         self._gauge = Gauge("", None, logs=False)
+        self._validated = -1  # the latest epoch that was
 
     def enable(self) -> None:
         self._enabled = True
@@ -45,6 +47,7 @@ class Progress(ProgressBar):
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.state.fn != "fit":
             self._start("Validation", sum(trainer.num_val_batches))
+        self._validated = -1 if trainer.sanity_checking else trainer.current_epoch
         self.show_work("validating")
 
     def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
@@ -61,7 +64,7 @@ class Progress(ProgressBar):
         shown = ", ".join(f"{name}={value}" for name, value in self.get_metrics(trainer, pl_module).items())
         if self._enabled:
             width = get_terminal_size().columns if sys.stderr.isatty() else sys.maxsize
-            line = f"Epoch {trainer.current_epoch}: {shown}"
+            line = f"Epoch {trainer.current_epoch}: {shown or 'done'}"
             print(textwrap.fill(line, width, subsequent_indent="    "), file=sys.stderr)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -71,9 +74,14 @@ class Progress(ProgressBar):
         self._shown.close()
 
     def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+        """Lightning keeps a figure until it is logged again, so those of earlier epochs are left out here."""
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        stale = [each.prefix for each in callbacks if isinstance(each, Certification) and not each.is_due(trainer)]
+        stale += ["val/"] * (self._validated != trainer.current_epoch)
         return {
             name.removeprefix("val/").replace("/certified_acc_", "@").replace("/certified_acc", ""): f"{value:.1%}"
             for name, value in sorted(trainer.progress_bar_metrics.items())
+            if not name.startswith(tuple(stale))
         }
 
     def _start(self, caption: str, batches: float) -> None:

@@ -73,3 +73,10 @@ def test_a_run_stands_for_its_checkpoints_and_names_their_results(cli, trained, 
     folders[0].rename(as_released := folders[0].with_name(f"best{folders[0].name[-9:]}"))
     out = cli("certify", trained / "checkpoints/best.ckpt", "--method", "crown").out
     assert "Nothing was computed" in out and str(as_released) in out
+
+
+def test_an_epochs_line_has_no_figure_of_an_earlier_epoch(cli, recipe):
+    options = "--trainer.max_epochs 5 --trainer.check_val_every_n_epoch 2 --trainer.callbacks.1.every_n_epochs 4"
+    lines = cli("fit", "--config", recipe, *options.split()).err.splitlines()
+    counts = [line.count("=") for line in lines if line.startswith("Epoch")]
+    assert counts == [0, 2, 0, 3, 0]
