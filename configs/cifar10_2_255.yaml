@@ -14,7 +14,7 @@ model:
     init_args: {eps: 2/255, alpha: 4e-3, ramp: [1, 81], steps: 8, step_size: 0.25, attack_eps: 4.2/255}
   regularizers:
     - class_path: certlight.L1
-      init_args: {weight: 3e-6, per_position: false}
+      init_args: {weight: 3e-6, per_position: false, last_layer: true}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 5e-4}

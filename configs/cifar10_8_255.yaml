@@ -14,7 +14,7 @@ model:
     init_args: {eps: 8/255, alpha: 0.5, ramp: [1, 81], steps: 1}
   regularizers:
     - class_path: certlight.L1
-      init_args: {weight: 1e-7, per_position: false}
+      init_args: {weight: 1e-7, per_position: false, last_layer: true}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 5e-4}

@@ -12,7 +12,7 @@ model:
     init_args: {eps: 0.2, alpha: 0.01, ramp: [0, 20], steps: 1}
   regularizers:
     - class_path: certlight.L1
-      init_args: {weight: 1e-5, per_position: false}
+      init_args: {weight: 1e-5, per_position: false, last_layer: true}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 5e-4}
