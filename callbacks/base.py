@@ -192,7 +192,8 @@ class Certification(Callback):
         """A data module's `certlight_domain` gives `range` and `eps_scale`, where the callback does not."""
         domain = getattr(datamodule, "certlight_domain", {})
         for certifier in self.certifiers:
-            if unset := {name: value for name, value in domain.items() if getattr(certifier, name) in (PIXELS, None)}:
+            is_default = {"range": certifier.limits in (PIXELS, None), "eps_scale": certifier.eps_scale is None}
+            if unset := {name: value for name, value in domain.items() if is_default.get(name)}:
                 certifier.adopt(**unset)
 
     def _check_model(self, pl_module: pl.LightningModule) -> None:

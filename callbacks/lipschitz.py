@@ -14,6 +14,9 @@ class LipschitzCertification(LipschitzSettings, Certification):
 
     The metrics are `val/lipschitz/certified_acc` and `val/lipschitz/mean_radius`, in which a wrong answer counts as 0.
     Each sample costs one forward pass.
+
+    Attributes:
+        eps: The ℓ2 radius that counts as certified. It must be given.
     """
 
     samples: int = 1000

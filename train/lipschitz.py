@@ -114,6 +114,7 @@ class Margin(Objective):
             )
 
     def loss(self, step: Step) -> Tensor:
+        self.initialise(step.network)
         assert isinstance(step.network, Bounded)
         logits, label = step.forward(step.x).float(), step.y[:, None]
         with step.float32():

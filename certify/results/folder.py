@@ -230,6 +230,11 @@ class ResultFolder:
             return self._proving and kind_of(method).smoothed and record.votes is None
         return claims and not proof_path(self.path, method, record.index).exists()
 
+    def has_bare_certificates(self, method: str) -> bool:
+        """Whether some come with nothing that the checker could confirm."""
+        certified = (index for index, record in self.records[method].items() if record.verdict == "certified")
+        return not kind_of(method).smoothed and not all(proof_path(self.path, method, i).exists() for i in certified)
+
     def begin(self, method: str, facts: dict[str, Any]) -> None:
         """Get ready for `method`'s records. `facts` are what `describe` and `totals` need beside the settings."""
         settings, old = self._settings[method], self.summary["methods"].get(method)

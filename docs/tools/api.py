@@ -73,8 +73,9 @@ def _parameters(thing: Any) -> list[inspect.Parameter]:
     if not inspect.isclass(thing) or own == found:
         return found
     passed_on = [each for each in _parameters(thing.__bases__[0]) if each.name not in {p.name for p in own}]
-    positional = any(each.kind == each.VAR_POSITIONAL for each in found)
-    return own + [each if positional else each.replace(kind=each.KEYWORD_ONLY) for each in passed_on]
+    if any(each.kind == each.VAR_POSITIONAL for each in found):
+        return own + passed_on
+    return own + [each.replace(kind=each.KEYWORD_ONLY) for each in passed_on if each.default is not each.empty]
 
 
 def _written(parameter: inspect.Parameter) -> str:

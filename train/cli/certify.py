@@ -108,7 +108,7 @@ def _certify_model(team: Team, file: Path, args: Namespace, given: dict[str, Any
     entries = {
         name: {"settings": each, "radii": methods.tracked_radii(name, inputs)} for name, each in settings.items()
     }
-    gated = {} if args.require is None else gate.gated_radii(entries)
+    gated = {} if args.require is None else gate.gated_radii(entries, not _lacks_labels(inputs, certifiers))
 
     out = Path(args.out or "results").expanduser()
     team.prepare(inputs, args.network)
@@ -121,6 +121,10 @@ def _certify_model(team: Team, file: Path, args: Namespace, given: dict[str, Any
     if several:
         say()
     return all(met for met, _ in verdicts)
+
+
+def _lacks_labels(inputs: Inputs, certifiers: list[Certifier]) -> bool:
+    return inputs.y is None and any(certifier.classifies for certifier in certifiers)
 
 
 def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], out: Path, proofs: bool) -> ResultFolder:
@@ -136,7 +140,7 @@ def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], out: Path, pro
         except (OSError, RunError) as error:
             raise RunError(f"{first_line(error)}; {out} keeps what is done, and the same command goes on") from None
     say(inputs.model["name"] + " on {samples} of {size} samples of {name}".format(**inputs.data))
-    if inputs.y is None and all(certifier.classifies for certifier in certifiers):
+    if _lacks_labels(inputs, certifiers):
         say("There are no labels, so the model's own predictions are certified, right or wrong.")
     for method in settings:
         print_results(method, folder.summary["methods"][method], folder.records[method].values())
@@ -146,7 +150,12 @@ def _run(team: Team, inputs: Inputs, certifiers: list[Certifier], out: Path, pro
             say(f"{which} read from the folder, unchecked. To compute them again, give another --out.")
     if len({kind_of(method).smoothed for method in settings}) > 1:
         say("\nThe network and the smoothed classifier are two classifiers: a certificate holds only for its own.")
-    say(f"\nResults are in {out}" + ", and `certlight check` confirms them from there" * proofs)
+    bare = [method for method in settings if proofs and folder.has_bare_certificates(method)]
+    say(f"\nResults are in {out}" + ", and `certlight check` confirms them from there" * (proofs and not bare))
+    if bare:
+        say(
+            f"warning: certificates of {' and '.join(bare)} have no proofs, so `check` cannot confirm them", stderr=True
+        )
     return folder
 
 

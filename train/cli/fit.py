@@ -20,6 +20,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.io import CheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+import certlight
 from certlight.certify.devices import cuda_problem, usable_gpus
 from certlight.certify.errors import InputError, first_line
 from certlight.datamodules.images import ImageData
@@ -31,6 +32,10 @@ from certlight.train.module import Classifier
 from certlight.train.progress import Progress
 
 _CLASS_PATH = re.compile(r"(?<![\w./-])(train|callbacks|datamodules)(\.\w+)*\.[A-Z]\w*")
+_PADDING = (
+    *("Expected a <class 'NoneType'>", "Expected a path", "Subtypes:", "Errors:", "Given value", "Does not validate"),
+    *("Problem with", "Not a valid subclass", "Subclass types expect", "a class path", "a dict with"),
+)
 _NOISE = (
     ".*does not have many workers",
     ".*LeafSpec",
@@ -71,9 +76,8 @@ class _Parser(LightningArgumentParser):
 
 def _reasons(message: str) -> str:
     """jsonargparse's error in one line, without the whole values and the members of a union that it lists."""
-    padding = r"Expected a <class 'NoneType'>|Subtypes:|Errors:|Given value|Does not validate|Problem with"
     lines = (line.strip(" -") for line in message.splitlines())
-    text = " ".join(dict.fromkeys(line[:200] for line in lines if line and not re.match(padding, line)))
+    text = " ".join(dict.fromkeys(line[:200] for line in lines if line and not line.startswith(_PADDING)))
     return re.sub(r'Parser key ("config": )?| \(see `[^`]*`\)', "", text)[:500]
 
 
@@ -108,6 +112,8 @@ class CLI(LightningCLI):
         options = list(run_settings.options_in(self.words))
         given = dict(options)
         self.trust = run_settings.trusts(given)
+        for name in set(dir(certlight)) & set(given.values()):
+            getattr(certlight, str(name))  # the parser knows a class by its short name only once it is imported
         configs = [recipes.find(value) for option, value in options if option == "--config" and value]
         self._read_checkpoint(given)
         bases = [classes.with_current_paths(recipes.read(path), theirs_first=True) for path in configs]
@@ -125,8 +131,9 @@ class CLI(LightningCLI):
         plain = (pair for pair in options if pair[0] not in ("--config", "--trust") and not EntryOption.of(pair[0]))
         words += [_spelt(option, value) for option, value in plain]
         if entries := [(entry, value) for option, value in options if (entry := EntryOption.of(option))]:
-            so_far = parser.parse_args([word for word in words if not word.startswith("--print_config")])
-            lists = changed_lists(yaml.safe_load(parser.dump(so_far, skip_none=False)), entries)
+            # An entry that was just added may still lack an argument that it needs.
+            so_far = parser.parse_args([w for w in words if not w.startswith("--print_config")], _skip_validation=True)
+            lists = changed_lists(yaml.safe_load(parser.dump(so_far, skip_none=False, skip_validation=True)), entries)
             words += [f"--{name}={json.dumps(value, default=str)}" for name, value in lists.items()]
         self.config = parser.parse_args(words + ["--config"] * (given.get("--config", "") is None))
         if self.config.pop("ckpt_path") != given.get("--ckpt_path") or self.config.pop("trust"):
@@ -138,6 +145,8 @@ class CLI(LightningCLI):
     def _read_checkpoint(self, given: run_settings.Options) -> None:
         if "--init_from" in given and (self.command != "fit" or "--ckpt_path" in given):
             raise InputError("--init_from starts a new run of fit, and --ckpt_path goes on with an old one; give one")
+        if given.get("--init_from") == "":
+            raise InputError("--init_from is empty; give a file with weights, or leave it out")
         if path := given.get("--ckpt_path"):
             self.path, self.saved = Path(path).expanduser(), self._read_run(path)
             if not self.saved:

@@ -1,5 +1,6 @@
 """`certify --require SHARE`: a gate for continuous integration. Imports no torch."""
 
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Collection
 from typing import Any
@@ -17,14 +18,17 @@ MISSED = 3  # the exit status
 def share(text: str | float) -> float:
     """`0.9`, `90%` or `9/10`."""
     text = str(text).strip()
-    value = number(f"{text[:-1].strip()}e-2" if text.endswith("%") else text)
+    percent = re.fullmatch(r"([\d.]+) ?%", text)
+    value = number(f"{percent[1]}e-2" if percent else text)
     if value > 1:
         raise ArgumentTypeError(f"{text} is not a share; write it like 0.9 or 90%")
     return value
 
 
-def gated_radii(entries: dict[str, dict[str, Any]]) -> dict[str, float | None]:
+def gated_radii(entries: dict[str, dict[str, Any]], labelled: bool) -> dict[str, float | None]:
     """For each method that proves, the radius that counts: its largest. None leaves it to the verdict."""
+    if not labelled:
+        raise InputError("--require needs labels, or a network that always gives one class would pass; add them")
     radii: dict[str, float | None] = {}
     for method, entry in entries.items():
         kind, settings = kind_of(method), entry["settings"]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from importlib import import_module
@@ -24,7 +25,7 @@ from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.wrappers import prepared
 from certlight.datamodules.reading import NO_LABEL, Reading, height_and_width
 from certlight.datamodules.rows import by_column
-from certlight.train.checkpoints import Checkpoint, is_onnx, load_model
+from certlight.train.checkpoints import Checkpoint, is_onnx, load_model, read
 from certlight.train.cli.identity import describe_model
 from certlight.train.cli.layouts import layout_for
 from certlight.train.cli.models import result_name, run_name
@@ -120,13 +121,23 @@ class Inputs:
         from certlight.certify.proofs.files import sha256_of
 
         model, data = dict(self.model), dict(self.data)
+        if self.y is None:
+            data["labelled"] = False
         for part in (model, data):
             if (path := Path(part["name"]).expanduser()).is_file() and (proofs or path.stat().st_size <= _HASHED):
                 part["file_sha256"] = sha256_of(path)
         if self.run.config:
             settings = json.loads(json.dumps(self.run.config, default=str))
-            model["run"] = {"name": run_name(Path(model["name"])), "settings": settings}
+            model["run"] = {"name": run_name(Path(model["name"])), "settings": settings, "epochs": self._epochs()}
         return model, data
+
+    def _epochs(self) -> int | None:
+        """How many the run has trained, if its last checkpoint is at hand."""
+        with suppress(InputError, KeyError, TypeError):
+            file = Path(self.model["name"])
+            if file.name == "last.ckpt" or run_name(file):
+                return int(read(file.with_name("last.ckpt"), self.run.trust)["epoch"]) + 1
+        return None
 
     def folder_in(self, root: Path, settings: dict[str, dict[str, Any]]) -> Path:
         """The same for the same command, whatever its time-out, so that it resumes; another for any other."""

@@ -32,10 +32,14 @@ def main(argv: list[str]) -> None:
             for table in report.details
             if table.name in ("accuracy", "runs")
         ]
-    if 0 < len(report.pairs.rows) <= FEW:
-        tables.append(report.pairs)
+
     for table in tables:
         say(table.title, style="bold")
         print_table(table.header, table.shown(), text_columns=table.text_columns)
         say(table.note + "\n" * bool(table.note))
+    if 0 < len(report.pairs.rows) <= FEW:
+        say(report.pairs.title, style="bold")
+        for a, b, at, _, share_a, share_b, only_a, only_b, p in report.pairs.shown():
+            say(f"At {at}, with p = {p} by McNemar's exact test:")
+            say(f"  {share_a}, {only_a} of its own: {a}\n  {share_b}, {only_b} of its own: {b}\n")
     say(f"The page is {page}, with its tables and figures beside it.")

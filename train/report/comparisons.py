@@ -19,7 +19,7 @@ class ClassCounts(NamedTuple):
 
 def has_classes(result: Result) -> bool:
     """A validation subset has too few samples of each class."""
-    return result.split != "validation" and result.complete and not result.regression and bool(result.headline_radii)
+    return result.split != "validation" and result.complete and result.labelled and bool(result.headline_radii)
 
 
 def by_class(result: Result) -> dict[int, ClassCounts]:
@@ -60,7 +60,8 @@ def pair_table(sources: Sources) -> Table:
         "Paired comparisons",
         "Each result is compared with the first one on the same samples and threat, by McNemar's exact test on the "
         "samples that only one of the two certifies. The p-value speaks of these two models, and not of other seeds. "
-        "It is not corrected for the number of comparisons.",
+        "It is not corrected for the number of comparisons. "
+        "Smoothing speaks of another classifier than the other methods.",
         ("a", "b", "at", "samples", "certified_a", "certified_b", "only_a", "only_b", "p_value"),
         3,
         [row for first, *others in same.values() for other in others for row in _compared(first, other)],

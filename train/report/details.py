@@ -18,7 +18,7 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[Cell, ...]]:
         yield (*start, *[None] * 9)
         return
     counts, missing = totals(result.method, result.entry, result.records), samples - len(result.records)
-    clean = None if result.regression else counts["correct"] / samples
+    clean = counts["correct"] / samples if result.labelled else None
     mean = None if missing else counts.get("mean_radius")
     abstained = counts["verdicts"].get("abstained", 0) / samples if smoothed else None
     for row in counts["by_radius"]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from certlight.certify.results.metrics import is_ball, totals
 from certlight.certify.results.summary import describe, grounds
 from certlight.train.report.naming import OFF, Flat, differing_keys, flat
-from certlight.train.report.results import Result
+from certlight.train.report.results import NO_LABELS, Result
 from certlight.train.report.sources import Sources
 from certlight.train.report.tables import Cell, Spread, Table
 
@@ -16,6 +16,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 MEAN_RADIUS = "mean radius"
+_SAMPLE_SET = "sample hash"
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -25,12 +26,14 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def measures(result: Result) -> dict[str, float]:
+def measures(result: Result, radii: Iterable[float | None]) -> dict[str, float]:
     """A result's headline figures, by their columns. Shares are of all the samples that were asked for."""
     records, samples = result.records, result.samples
     counts = totals(result.method, result.entry, records)
-    found = {} if result.regression else {"clean": counts["correct"] / samples}
-    found |= {result.column(radius): len(result.certified(radius)) / samples for radius in result.headline_radii}
+    found = {"clean": counts["correct"] / samples} if result.labelled else {}
+    found |= {
+        result.column(radius): len(result.certified(radius)) / samples for radius in filter(result.speaks_of, radii)
+    }
     if result.kind.staged and counts["by_radius"] and "mean_radius" not in counts:
         found["unknown"] = (counts["by_radius"][-1]["unknown"] + samples - len(records)) / samples
     if not result.kind.proves:
@@ -48,10 +51,12 @@ class Row:
 
     Attributes:
         conditions: Those that tell it from other rows of its table.
+        radii: Those of the table's columns.
     """
 
     results: list[Result]
     conditions: Flat
+    radii: list[float | None]
 
     @property
     def first(self) -> Result:
@@ -68,7 +73,10 @@ class Row:
 
     @cached_property
     def figures(self) -> dict[str, Spread]:
-        models = [{name: value for result in each for name, value in measures(result).items()} for each in self.models]
+        models = [
+            {name: value for result in each for name, value in measures(result, self.radii).items()}
+            for each in self.models
+        ]
         if any("unproved" in each for each in models):
             models = [{"unproved": 0.0} | each for each in models]
         names = dict.fromkeys(name for each in models for name in each)
@@ -92,14 +100,16 @@ class Answer:
 
     @classmethod
     def of(cls, results: list[Result]) -> "Answer":
-        same = grouped(results, lambda result: (result.origin.group, *sorted(_conditions(result).items())))
-        alike = sorted(same.values(), key=lambda each: each[0].origin.order)
+        # The samples must be the same, unless the data's seed has chosen them.
+        by_samples = len({result.origin.data_seed for result in results}) == 1
+        same = grouped(results, lambda r: (r.origin.group, *sorted(_conditions(r, by_samples).items())))
+        alike = sorted(map(_each_seed_once, same.values()), key=lambda each: each[0].origin.order)
         firsts = [each[0] for each in alike]
-        conditions = [_conditions(result) for result in firsts]
-        # A condition that only repeats a setting in the name, as σ may, needs no column.
-        named = [[result.origin.named_by.get(key) for result in firsts] for key in firsts[0].origin.named_by]
-        keys = [key for key in differing_keys(conditions) if [each.get(key) for each in conditions] not in named]
-        return cls([Row(r, {key: c.get(key, OFF) for key in keys}) for r, c in zip(alike, conditions, strict=True)])
+        conditions = [_conditions(result, by_samples) for result in firsts]
+        keys = _needed_conditions(firsts, conditions)
+        radii = sorted({radius for result in results for radius in result.headline_radii}, key=lambda r: r or 0)
+        shown = ({key: each.get(key, OFF) for key in keys} for each in conditions)
+        return cls([Row(members, own, radii) for members, own in zip(alike, shown, strict=True)])
 
     @property
     def first(self) -> Result:
@@ -139,8 +149,12 @@ class Answer:
         sentences = [f"This speaks of {'; '.join([*statements, *proved])}."]
         several = any(len(row.models) > 1 for row in self.rows)
         sentences.append("Shares are in percent" + ", as mean ± standard deviation over the runs" * several + ".")
+        if not all(result.labelled or result.regression for result in self.results):
+            sentences.append(f"Where clean is not given, {NO_LABELS}.")
         if not all(map(_is_whole, self.results)):
-            sentences.append("Some of it is incomplete, and a missing sample counts as unknown.")
+            sentences.append(
+                "Some of it is incomplete: a run ended early, or samples are missing and count as unknown."
+            )
         return " ".join(sentences)
 
     def table(self) -> Table:
@@ -158,12 +172,28 @@ def _is_whole(result: Result) -> bool:
     return result.complete and not result.unfinished_run
 
 
-def _conditions(result: Result) -> Flat:
+def _each_seed_once(results: list[Result]) -> list[Result]:
+    """A run that repeats a seed is no second sample of its group."""
+    last = {result.origin.seed: result.origin.model for result in results}
+    return [result for result in results if result.origin.model == last[result.origin.seed]]
+
+
+def _conditions(result: Result, by_samples: bool) -> Flat:
     """What must be the same for results to be averaged. The radii of balls have columns of their own."""
     apart = ("seed", *(("eps", "radius") if is_ball(result.threat) else ()))
-    settings = {key: value for key, value in result.settings.items() if key not in apart}
-    conditions = dict(pair for key, value in settings.items() for pair in flat(key, value))
-    return conditions | {"samples": str(result.samples), "status": "complete" if _is_whole(result) else "incomplete"}
+    conditions = dict(pair for key, value in result.settings.items() if key not in apart for pair in flat(key, value))
+    conditions |= {"data": result.described.get("name", ""), "samples": str(result.samples)}
+    conditions |= {_SAMPLE_SET: result.described.get("sha256", "")[:8] if by_samples else ""}
+    return conditions | {"status": "complete" if _is_whole(result) else "incomplete"}
+
+
+def _needed_conditions(firsts: list[Result], conditions: list[Flat]) -> list[str]:
+    """Those that differ between rows, but not one that only repeats a setting in the name, as σ may."""
+    named = [[result.origin.named_by.get(key) for result in firsts] for key in firsts[0].origin.named_by]
+    keys = [key for key in differing_keys(conditions) if [each.get(key) for each in conditions] not in named]
+    sets = grouped(conditions, lambda each: (each["data"], each["samples"])).values()
+    explained = all(len({each[_SAMPLE_SET] for each in alike}) == 1 for alike in sets)
+    return [key for key in keys if key != _SAMPLE_SET or not explained]
 
 
 def answers(sources: Sources) -> list[Answer]:

@@ -38,6 +38,7 @@ class Origin:
     recipe: str
     settings: Flat = field(default_factory=dict)
     seed: str = ""
+    data_seed: str = "0"
     group: str = ""
     named_by: Flat = field(default_factory=dict)
     title: str = ""
@@ -52,9 +53,11 @@ class Origin:
     @classmethod
     def of(cls, model: str, recipe: str, config: Mapping[str, Any] | None) -> "Origin":
         settings = dict(_flat_config(config)) if config and "model" in config else {}
+        if settings.get("data") == "TableData":  # `fit` works these out from the split, so they follow its seed
+            settings = {key: value for key, value in settings.items() if key not in ("network.mean", "network.std")}
         run_seed, data_seed = (settings.pop(key, "0") for key in _SEEDS)
         seed = run_seed if data_seed == "0" else f"{run_seed} (data {data_seed})"
-        return cls(model, recipe, settings, seed if settings else "")
+        return cls(model, recipe, settings, seed if settings else "", data_seed)
 
 
 def name_all(origins: Sequence[Origin]) -> None:

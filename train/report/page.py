@@ -38,24 +38,22 @@ class Report:
     def write(self, out: Path) -> Path:
         """Returns the page, which needs none of the files beside it."""
         plots, examples = self._plots()
-        out.mkdir(parents=True, exist_ok=True)
-        for plot in (*plots, *examples):
-            (out / f"{plot.name}.png").write_bytes(plot.png)
-            (out / f"{plot.name}.pdf").write_bytes(plot.pdf)
         others = [table for table in (self.pairs, self._changes, *self.details) if table.rows]
-        for table in (*others, group_table(self.sources, self._answers), epoch_table(self.sources)):
-            if table.rows:
-                table.write_csv(out / f"{table.name}.csv")
+        sheets = (*others, group_table(self.sources, self._answers), epoch_table(self.sources))
+        contents = {f"{table.name}.csv": table.csv() for table in sheets if table.rows}
+        for plot in (*plots, *examples):
+            contents |= {f"{plot.name}.png": plot.png, f"{plot.name}.pdf": plot.pdf}
         others = [self.titled(table) for table in others]
-        latex = {table.name: table.latex() for table in others}
-        latex["groups"] = "\n\\medskip\n\n".join(table.latex(len(self.headline) > 1) for table in self.headline)
-        for name in filter(latex.get, latex):
-            (out / f"{name}.tex").write_text(latex[name], encoding="utf-8")
-        listed = "".join(f"- {escape_markdown(line)}\n" for line in self._listed())
-        parts = "# certlight report\n", *(table.markdown() for table in (*self.headline, *others)), "## Sources\n"
-        (out / "report.md").write_text("\n".join([*parts, listed]), encoding="utf-8")
-        (out / "report.html").write_text(self._page(plots, examples, others), encoding="utf-8")
+        texts = {f"{table.name}.tex": table.latex() for table in others}
+        texts["groups.tex"] = "\n\\medskip\n\n".join(table.latex(len(self.headline) > 1) for table in self.headline)
+        texts |= {"report.md": self._markdown(others), "report.html": self._page(plots, examples, others)}
+        _replace_files(out, contents | {name: text.encode() for name, text in texts.items() if text})
         return out / "report.html"
+
+    def _markdown(self, others: list[Table]) -> str:
+        tables = (table.markdown() for table in (*self.headline, *others))
+        listed = "".join(f"- {escape_markdown(line)}\n" for line in self._listed())
+        return "\n".join(["# certlight report\n", *tables, "## Sources\n", listed])
 
     def _plots(self) -> tuple[list[Plot], list[Plot]]:
         # A name in a script that the font lacks shows as boxes in a plot; the page has it as text.
@@ -91,3 +89,16 @@ class Report:
             sources=self._listed(),
             most_rows=_PAGE_ROWS,
         )
+
+
+def _replace_files(out: Path, contents: dict[str, bytes]) -> None:
+    """An earlier report's other files are removed, or a paper could mix the two. No file of the user's is."""
+    out.mkdir(parents=True, exist_ok=True)
+    listing = out / ".report_files"
+    earlier = listing.read_text(encoding="utf-8").split() if listing.exists() else []
+    for path in out.iterdir():
+        if path.name in earlier and path.name not in contents:
+            path.unlink()
+    listing.write_text("\n".join(contents), encoding="utf-8")
+    for name, content in contents.items():
+        (out / name).write_bytes(content)

@@ -79,9 +79,12 @@ def _groups(answer: Answer, name: str) -> Plot:
     (panel,) = canvas.panels
     columns = [column for column in answer.columns if column not in ("unknown", "unproved", MEAN_RADIUS)]
     colours = ["0.35" if column == "clean" else f"C{k - ('clean' in columns)}" for k, column in enumerate(columns)]
-    for column, colour, marker in zip(columns, colours, cycle("osD^v"), strict=False):
+    offsets = np.linspace(-0.4, 0.4, len(columns) + 2)[1:-1]  # so that error bars do not cover each other
+    for column, colour, offset, marker in zip(columns, colours, offsets, cycle("osD^v"), strict=False):
         known = [(place, row.figures[column]) for place, row in enumerate(rows) if column in row.figures]
-        places, means, spreads = zip(*((place, each.mean, each.std or 0) for place, each in known), strict=True)
+        places, means, spreads = zip(
+            *((place + offset, each.mean, each.std or 0) for place, each in known), strict=True
+        )
         panel.errorbar(means, places, xerr=spreads, fmt=marker, color=colour, capsize=3, label=label(column))
     _name_rows(panel, labels)
     panel.set_xlabel("share of the samples")
@@ -92,18 +95,19 @@ def _groups(answer: Answer, name: str) -> Plot:
 
 def _against(name: str, size: str, classifier: str, series: list[Series]) -> Iterator[Plot]:
     """A panel for each norm, since their radii do not compare. Groups at one radius have a better figure."""
-    panels = grouped(series, lambda each: (each.row.first.threat, each.row.first.regression))
+    panels = grouped(series, lambda each: each.row.first.question)
     panels = {key: each for key, each in panels.items() if len(each) == 1 or _has_extent(each)}
     if not (series := [each for members in panels.values() for each in members]):
         return
     canvas = Canvas(len(panels), 3.4)
     styles = iter(series_styles([each.label for each in series], [each.row.score for each in series]))
-    for panel, ((norm, regression), members) in zip(canvas.panels, panels.items(), strict=True):
+    for panel, members in zip(canvas.panels, panels.values(), strict=True):
+        first = members[0].row.first
         for each in members:
             _draw_accuracy(panel, each.row, next(styles), shaded=len(members) <= 3)
         panel.set_xlim(0, 1.03 * panel.get_xlim()[1])
-        title = "Samples that stay within their limits" if regression else classifier
-        show_shares(panel, title, f"{norm} {size}")
+        title = "Samples that stay within their limits" if first.regression else classifier
+        show_shares(panel, title, f"{first.threat} {size}")
     canvas.add_legend()
     caption = _caption(series)
     if any(each.row.first.kind.staged for each in series):
@@ -205,16 +209,16 @@ def _classes(series: list[Series]) -> Iterator[Plot]:
         return
     hardest = sorted(classes, key=lambda c: fmean(shares[c] for shares in lines.values() if c in shares))
     shown = sorted(hardest[:MOST_CLASSES])
-    canvas = _heat_map(lines, {number: series[0].row.first.class_name(number)[:16] for number in shown})
-    cut = [f"These are the {len(shown)} least certified of {len(classes)} classes."] * (len(shown) < len(classes))
     title = "Accuracy by class, in percent" if len(series) <= 3 else "Certified accuracy by class, in percent"
+    canvas = _heat_map(lines, {number: series[0].row.first.class_name(number)[:16] for number in shown}, title)
+    cut = [f"These are the {len(shown)} least certified of {len(classes)} classes."] * (len(shown) < len(classes))
     yield canvas.done("classes", title, _caption(series) + cut)
 
 
-def _heat_map(lines: dict[str, dict[int, float]], names: dict[int, str]) -> Canvas:
+def _heat_map(lines: dict[str, dict[int, float]], names: dict[int, str], title: str) -> Canvas:
     values = np.array([[shares.get(number, np.nan) for number in names] for shares in lines.values()])
     long_names = max(map(len, names.values())) * len(names) > 60
-    canvas = Canvas(1, _height(list(lines)) + 0.6 * long_names)
+    canvas = Canvas(1, _height(list(lines)) + 0.2 + 0.6 * long_names)
     (panel,) = canvas.panels
     panel.imshow(values, cmap="Blues", vmin=0, vmax=1.6, aspect="auto", interpolation="nearest")
     for (line, column), value in np.ndenumerate(values):
@@ -223,6 +227,7 @@ def _heat_map(lines: dict[str, dict[int, float]], names: dict[int, str]) -> Canv
         range(len(names)), names.values(), rotation=45 * long_names, ha="right" if long_names else "center"
     )
     panel.set_xlabel("class")
+    panel.set_title(title)
     panel.grid(False)
     _name_rows(panel, list(lines))
     return canvas

@@ -15,6 +15,7 @@ from certlight.certify.results.summary import changes_in, describe, grounds, rou
 from certlight.certify.settings import Settings
 from certlight.train.report.naming import Origin
 
+NO_LABELS = "there are no labels, so the model's own predictions are certified"
 _MOST_RADII = 4  # in the headline, of a curve for which none were named
 _CHOOSE_SAMPLES = ("data", "data.source", "data.val_size", "data.resize")
 
@@ -43,9 +44,10 @@ class Result:
     folder: Path | None = None
     described: dict[str, Any] = field(default_factory=dict)
     checkpoint: str = ""
+    unfinished_run: bool = False
     stem: str | None = None
     epoch: int | None = None
-    unfinished_run: bool = False
+    has_namesake: bool = False  # whether only its folder tells it from another result
 
     @property
     def kind(self) -> type[Settings]:
@@ -72,6 +74,11 @@ class Result:
         return bool(self.records) and self.records[0].label is None
 
     @property
+    def labelled(self) -> bool:
+        """If not, it has no clean accuracy."""
+        return not self.regression and self.described.get("labelled", True)
+
+    @property
     def complete(self) -> bool:
         return len(self.records) >= self.samples
 
@@ -81,7 +88,8 @@ class Result:
 
     @property
     def title(self) -> str:
-        return self.origin.title + f", {self.checkpoint or self.split}" * bool(self.origin.settings)
+        title = self.origin.title + f", {self.checkpoint or self.split}" * bool(self.origin.settings)
+        return title + f" ({self.name})" * (self.has_namesake and title != self.name)
 
     @property
     def label(self) -> str:
@@ -96,6 +104,7 @@ class Result:
         sample = f"{self.samples} {self.split} samples" + f" at epoch {self.epoch}" * (self.epoch is not None)
         if self.described:
             sample = f"{self.samples} of the {self.described['size']} test samples of {self.described['name']}"
+        sample += "" if self.labelled or self.regression else f"; {NO_LABELS}"
         return "; ".join([describe(self.method, self.entry), sample, *grounds(self.entry, self.records)])
 
     @property
@@ -156,7 +165,7 @@ class Result:
 
     def column(self, radius: float | None) -> str:
         held = "within limits" if self.regression else "certified"
-        return held if radius is None else f"{held} at {self.at(radius)}"
+        return f"{held} {'under' if radius is None else 'at'} {self.at(radius)}"
 
     def class_name(self, label: int | None) -> str:
         classes = self.described.get("classes")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -88,6 +89,12 @@ def _name_models(sources: Sources) -> None:
         if all(other.model == origin.model for other in origins if shorter[other] == name):
             origin.recipe = name
     name_all(origins)
+    folders: dict[str, set[str]] = {}
+    for result in sources.results:
+        folders.setdefault(result.label, set()).add(result.name)
+    namesakes = {name for names in folders.values() if len(names) > 1 for name in names}
+    for result in sources.results:
+        result.has_namesake = result.name in namesakes
 
 
 def _is_run(path: Path) -> bool:
@@ -147,9 +154,11 @@ def _read_results(path: Path, name: str) -> Iterator[Result]:
     run = model.get("run") or {}
     origin = Origin.of(model["sha256"], _recipe(run.get("name") or name), run.get("settings"))
     checkpoint = Path(model["name"]).name if run else ""
+    planned = origin.settings.get("max_epochs", "")
+    unfinished = planned.isdecimal() and (run.get("epochs") or math.inf) < int(planned)
     for method, entry in summary["methods"].items():
         records = read_records(rows) if (rows := path / f"{method}.jsonl").exists() else []
-        yield Result(name, origin, method, entry, records, data["samples"], "test", path, data, checkpoint)
+        yield Result(name, origin, method, entry, records, data["samples"], "test", path, data, checkpoint, unfinished)
 
 
 def _recipe(run_name: str) -> str:

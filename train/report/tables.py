@@ -1,9 +1,9 @@
 """A table, and its forms in CSV, Markdown and LaTeX. Text in a cell never becomes a formula or markup."""
 
 import csv
+import io
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -58,10 +58,10 @@ class Table(NamedTuple):
     def shown(self) -> list[list[str]]:
         return [[_show(*pair) for pair in zip(self.header, row, strict=True)] for row in self.rows]
 
-    def write_csv(self, path: Path) -> None:
-        # The byte-order mark makes spreadsheets read ℓ and users' names as UTF-8.
-        with path.open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file).writerows(map(_inert, row) for row in (self.header, *self.rows))
+    def csv(self) -> bytes:
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_inert, row) for row in (self.header, *self.rows))
+        return text.getvalue().encode("utf-8-sig")  # the byte-order mark makes spreadsheets read it as UTF-8
 
     def markdown(self) -> str:
         rule = ["---" if column < self.text_columns else "---:" for column in range(len(self.header))]

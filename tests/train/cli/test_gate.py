@@ -1,5 +1,8 @@
 """`certify --require`."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 
@@ -20,6 +23,22 @@ def test_one_model_that_falls_short_fails_the_gate_after_all_are_done(cli, linea
 def test_smoothing_is_judged_at_its_largest_radius(cli, linear):
     command = [*linear.command, "--sigma", 0.1, "--n", 1000, "--radius", 0.001, 0.2, "--require", 0.6]
     assert "at radius 0.2," in cli(*command, status=3).out
+
+
+def test_nothing_slips_through_the_gate(cli, linear):
+    np.savez("bare.npz", x=linear.x)
+    gate = ["--eps", 0.1, "--require", 0]
+    assert "needs labels" in cli("certify", linear.model, "--data", "bare.npz", *gate, status=2).err
+    Path("elsewhere").mkdir(), Path("runs").mkdir()
+    Path("elsewhere/a.ckpt").symlink_to("gone")
+    Path("runs/linked").symlink_to("../elsewhere"), Path("runs/circle").symlink_to(".")
+    assert "linked/a.ckpt is a link to nothing" in cli("certify", "runs", *gate, status=2).err
+    assert "an empty name" in cli("certify", "", *gate, status=2).err
+
+
+def test_proofs_are_not_promised_where_there_are_none(cli, linear):
+    out, error = cli(*linear.command, "--method", "lipschitz", "--proofs")
+    assert "confirms" not in out and "lipschitz have no proofs" in error
 
 
 @pytest.mark.parametrize(

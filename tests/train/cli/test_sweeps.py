@@ -27,6 +27,11 @@ def config(l1=1e-5, eps=0.1, seed=0, objective="PGD", **others):
     return {"seed_everything": seed, "model": model | {"regularizers": terms}, "trainer": {"devices": seed + 1}}
 
 
+def table_config(seed):
+    network = {"class_path": "certlight.MLP", "init_args": {"mean": [seed / 3]}}
+    return {"model": {"network": network}, "data": {"class_path": "certlight.TableData", "init_args": {"seed": seed}}}
+
+
 def certified(number, of=10):
     return [["certified"] * number + ["falsified"] * (of - number)]
 
@@ -42,6 +47,7 @@ def certified(number, of=10):
         ([config(), config(newer=False, other=None)], ["a", "a"]),
         ([config(), config(None, 0.3, objective="IBP", warmup=1)], ["a", "b"]),
         ([config(), {}], ["a", "b"]),
+        ([table_config(0), table_config(1)], ["a, seed 0", "a, seed 0 (data 1)"]),
     ],
 )
 def test_runs_are_named_by_what_differs(configs, titles):
@@ -119,6 +125,66 @@ def test_results_under_other_conditions_get_rows_of_their_own(cli, linear, drawn
         f"| float32 | 1 | 90.00 | {at[0]} | {at[1]} | 0.00 |" in answer
         and f"| real | 1 | 90.00 | {at[0]} |  |" in answer
     )
+
+
+def test_results_on_other_samples_are_never_merged(cli, linear, drawn):
+    for name, rows in (("a", slice(20)), ("b", slice(20, 40))):
+        Path(name).mkdir()
+        np.savez(f"{name}/test.npz", x=linear.x[rows], y=linear.y[rows])
+        cli(
+            "certify",
+            linear.model,
+            "--data",
+            f"{name}/test.npz",
+            "--eps",
+            0.03,
+            "--out",
+            f"files/{name}/linear-0000000{name}",
+        )
+        cli(
+            *linear.command,
+            "--indices",
+            f"{rows.start or 0}:{rows.stop}",
+            "--eps",
+            0.03,
+            "--out",
+            f"shards/linear-0000000{name}",
+        )
+    shares = [f" {5 * half.sum():.2f} " for half in np.split((linear.linf > 0.03) & ~linear.wrong, 2)]
+    for folder, column in (("files", "data"), ("shards", "sample hash")):
+        header, _, first, second = cli("report", folder).out.splitlines()[1:5]
+        assert f" {column} " in header and shares[0] in first and shares[1] in second
+
+
+def test_a_repeated_seed_counts_once(cli, write_run, drawn):
+    for name, seed, hits in (("a", 0, 2), ("b", 0, 2), ("c", 1, 8)):
+        write_run(Path("runs", name), certified(hits), **config(seed=seed))
+    assert re.search(r" 2 +100.00 ± 0.00 +50.00 ± 42.43", cli("report", "runs").out)
+
+
+def test_without_labels_there_is_no_clean_accuracy(cli, linear, drawn):
+    np.savez("bare.npz", x=linear.x)
+    cli("certify", linear.model, "--data", "bare.npz", "--eps", 0.03)
+    out = cli("report", "results", "--out", "report").out
+    assert "no labels" in out and "100.00" not in out and not table("accuracy")[0]["clean"]
+
+
+def test_curves_are_compared_at_the_same_radii(cli, linear, drawn):
+    for sigma in (0.02, 0.03):
+        cli(*linear.command, "--sigma", sigma, "--n", 200)
+    cli("report", "results", "--out", "report")
+    (row,) = table("groups")
+    assert all(row[f"smoothing, test, sigma={sigma}: certified at ℓ2 0.02 mean"] for sigma in (0.02, 0.03))
+    assert all(pair["a"] != pair["b"] for pair in table("pairs"))
+
+
+def test_a_report_takes_the_place_of_the_one_before(cli, write_run, drawn):
+    for name, l1 in (("a", 1), ("b", 2)):
+        write_run(Path("runs", name), certified(l1), **config(l1))
+    cli("report", "runs", "--out", "report")
+    Path("report/groups_2.pdf").write_text("the user's own")
+    cli("report", "runs/a", "--out", "report")
+    assert [path.name for path in Path("report").glob("groups*.pdf")] == ["groups_2.pdf"]
 
 
 def test_a_result_of_a_damaged_run_is_refused_in_one_line(cli, linear):

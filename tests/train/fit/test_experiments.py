@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ def settings(cli, *words):
 
 def test_one_entry_of_a_list_is_set_by_its_class_or_position(cli, recipe):
     words = "--model.regularizers.ReluStability.weight 1e-2 --model.regularizers.ReluStability.init_args.ramp=[0,1] "
-    words += "--trainer.callbacks.0.eps 4/255 --trainer.callbacks+ EarlyStopping --trainer.callbacks.monitor val/acc "
+    words += "--trainer.callbacks.0.eps 4/255 --trainer.callbacks+ EarlyStopping --trainer.callbacks.2.monitor val/acc "
     words += "--trainer.callbacks.EarlyStopping.patience 7"
     found, expected = settings(cli, "--config", recipe, *words.split()), settings(cli, "--config", recipe)
     assert found["trainer"]["callbacks"].pop()["init_args"].items() >= {"patience": 7, "monitor": "val/acc"}.items()
@@ -37,13 +39,15 @@ def test_one_entry_of_a_list_is_set_by_its_class_or_position(cli, recipe):
         ("--model.regularizers.L1.weight [", "no value"),
         ("--model.regularizers.L1 0.1", "needs a setting"),
         ("--model.regularizers+ certlight.WeightPruning --model.regularizers.WeightPruning.threshold 0", "2 or 4"),
+        ("--trainer.callbacks.0.sampels 5", "sampels"),
+        ("--init_from=", "empty"),
         ("--init_from missing.ckpt", "not a file"),
         ("--init_from a.ckpt --ckpt_path a.ckpt", "give one"),
     ],
 )
 def test_a_bad_setting_gets_one_line(cli, recipe, words, cause):
     error = cli("fit", "--config", recipe, *words.split(), status=2).err
-    assert cause in error and error.count("\n") == 1 and not Path("runs").exists()
+    assert cause in error and error.count("\n") == 1 and len(error) < 350 and not Path("runs").exists()
 
 
 def test_fine_tuning_starts_a_new_run_from_the_weights(cli, trained, logged):
@@ -80,3 +84,32 @@ def test_an_epochs_line_has_no_figure_of_an_earlier_epoch(cli, recipe):
     lines = cli("fit", "--config", recipe, *options.split()).err.splitlines()
     counts = [line.count("=") for line in lines if line.startswith("Epoch")]
     assert counts == [0, 2, 0, 3, 0]
+
+
+def test_the_results_of_a_run_that_ended_early_are_marked(cli, recipe):
+    cli("fit", "--config", recipe, "--trainer.max_steps", 5)
+    cli("certify", "runs", "--method", "ibp")
+    assert cli("report", "results").out.count("a run ended early") == 2
+
+
+def test_every_public_class_has_a_short_name():
+    words = [
+        "fit",
+        "--model.objective",
+        "SmoothMix",
+        "--model.objective.sigma",
+        "1",
+        "--model.network",
+        "OrthogonalNet",
+    ]
+    out = subprocess.check_output(
+        [sys.executable, Path(__file__).parents[3] / "train.py", *words, "--print_config"], text=True
+    )
+    assert "SmoothMix" in out and "OrthogonalNet" in out
+
+
+def test_a_callback_that_is_added_takes_a_tables_range(cli):
+    Path("rows.csv").write_text("a,b,y\n" + "".join(f"{k},{-k},{k % 2}\n" for k in range(40)))
+    options = "--data rows.csv --label y --trainer.max_epochs 1 --trainer.callbacks [] "
+    options += "--trainer.callbacks+ LipschitzCertification --trainer.callbacks.0.eps 0.1"
+    assert "val/lipschitz/certified_acc" in cli("fit", *options.split()).out
