@@ -42,10 +42,8 @@ def command(*words: object) -> tuple[float, int]:
 def wk17a(args: argparse.Namespace, scratch: Path) -> bool:
     certify = ["certify", args.data / reference.NETWORKS["WK17a"], "--data", "mnist", "--data_dir", args.data_dir]
     certify += ["--eps", 0.1, "--indices", f"0:{args.samples}", "--out"]
-    (plain, _), (proving, _) = (
-        command(*certify, scratch / "plain"),
-        command(*certify, out := scratch / "out", "--proofs"),
-    )
+    plain, _ = command(*certify, scratch / "plain")
+    proving, _ = command(*certify, out := scratch / "out", "--proofs")
     checking, status = command("check", out)
     certified = [record.index for record in read_records(out / "exact.jsonl") if record.verdict == "certified"]
     sizes = [proof_path(out, "exact", index).stat().st_size for index in certified]

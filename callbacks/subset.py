@@ -1,7 +1,7 @@
 """Picks a seeded subset of whatever validation data a trainer has."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from certlight.callbacks.packages import loaders_of, overrides
 from certlight.certify.errors import InputError
+from certlight.certify.samples import inputs_and_labels
 
 
 class Subset(NamedTuple):
@@ -69,13 +70,10 @@ def _hook(trainer: pl.Trainer, name: str) -> Any:
 
 
 def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
-    match batch:
-        case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-            if x.ndim > 1 and y.shape[:1] == (len(x),):
-                return x, y
-            raise InputError(
-                f"a validation batch has images of shape {tuple(x.shape)} and labels of shape {tuple(y.shape)}; "
-                "certification needs one label for each image"
-            )
-    got = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-    raise InputError(f"a validation batch must be tensors (images, labels) or have the keys image and label; got {got}")
+    x, y = inputs_and_labels(batch, "validation")
+    if x.ndim < 2 or y.shape[:1] != (len(x),):
+        raise InputError(
+            f"a validation batch has images of shape {tuple(x.shape)} and labels of shape {tuple(y.shape)}; "
+            "certification needs one label for each image"
+        )
+    return x, y

@@ -86,13 +86,8 @@ def into_folder(path: str | os.PathLike[str], call: Call, records: Iterable[Reco
     y = torch.full((len(x),), NO_LABEL) if call.y is None else call.y.long()
     weights = (tensor for tensor in call.model.state_dict().values() if isinstance(tensor, Tensor))
     model = {"name": type(call.model).__name__, "sha256": sha256(*weights)}
-    data: dict[str, Any] = {
-        "name": "arrays",
-        "sha256": sha256(json.dumps(list(rows)), x, y),
-        "size": len(x),
-        "samples": len(x),
-    }
-    data["classes"] = None
+    digest = sha256(json.dumps(list(rows)), x, y)
+    data = {"name": "arrays", "sha256": digest, "size": len(x), "samples": len(x), "classes": None}
     network = network_file(call.model, x, method, call.settings, call.classifies)
     with ResultFolder(Path(path).expanduser(), model, data, {method: call.settings}, option="proofs") as folder:
         folder.records[method].clear()

@@ -1,6 +1,7 @@
 """Users' samples, and numbers that go with each of their inputs."""
 
 import hashlib
+from collections.abc import Mapping
 from math import inf, prod
 from typing import Any
 
@@ -25,6 +26,15 @@ def over_255(levels: Tensor, out: Tensor | None = None) -> Tensor:
 def pixels(x: Tensor, device: torch.device) -> Tensor:
     """Samples as float32 on `device`."""
     return scaled(x.detach().to(device)).float()
+
+
+def inputs_and_labels(batch: Any, split: str) -> tuple[Tensor, Tensor]:
+    """From a batch of a user's loader."""
+    match batch:
+        case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
+            return x, y
+    got = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+    raise InputError(f"a {split} batch must be tensors (images, labels) or have the keys image and label; got {got}")
 
 
 def as_tensor(name: str, values: Any) -> Tensor:

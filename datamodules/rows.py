@@ -6,6 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,9 +36,9 @@ class _Sheet(NamedTuple):
 
     def column(self, name: str) -> str:
         """The header's own spelling of `name`."""
-        alike = [own for own in self.columns if own == name] or [
-            c for c in self.columns if c.lower() == name.strip().lower()
-        ]
+        if name in self.columns:
+            return name
+        alike = [own for own in self.columns if own.lower() == name.strip().lower()]
         if len(alike) != 1:
             raise InputError(f"{self.path} has no column {name!r}; its columns are {', '.join(self.columns)[:300]}")
         return alike[0]
@@ -128,9 +129,8 @@ def _read_sheet(path: Path) -> _Sheet:
     if twice := [name for name in named if header.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}; its first line must give each a name of its own")
     for line, row in rows:
-        if len(row) <= max(named.values(), default=0) or any(
-            c for i, c in enumerate(row) if i and not "".join(header[i : i + 1])
-        ):
+        too_short = len(row) <= max(named.values(), default=0)
+        if too_short or any(cell and not name for cell, name in zip_longest(row[1:], header[1:])):
             raise InputError(
                 f"{path}, line {line}: its cells do not match the {len(named)} named columns; "
                 "mend it, or remove any lines above the header"

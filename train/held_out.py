@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.errors import InputError
+from certlight.certify.samples import inputs_and_labels
 from certlight.datamodules.files import is_table, names
 from certlight.datamodules.folders import class_names
 from certlight.datamodules.lazy import Lazy
@@ -96,9 +97,8 @@ def _as_trained(split: Split, source: str, seen: dict[str, Any]) -> Split:
 def _test_split(datamodule: Any) -> Split:
     from certlight.callbacks.packages import loaders_of, overrides, part_of
 
-    if not isinstance(datamodule, part_of(datamodule, "core").LightningDataModule) or not overrides(
-        datamodule, "test_dataloader"
-    ):
+    is_datamodule = isinstance(datamodule, part_of(datamodule, "core").LightningDataModule)
+    if not is_datamodule or not overrides(datamodule, "test_dataloader"):
         raise InputError(
             f"{type(datamodule).__name__} is no LightningDataModule with a test_dataloader; give other --data"
         )
@@ -115,11 +115,9 @@ def _test_split(datamodule: Any) -> Split:
 
 def _batches(datamodule: Any, loader: Any) -> Iterator[tuple[Tensor, Tensor]]:
     for batch in loader:
-        match datamodule.on_after_batch_transfer(datamodule.on_before_batch_transfer(batch, 0), 0):
-            case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-                yield x.detach().cpu(), y.cpu()
-            case _:
-                raise InputError("a test batch must be tensors (images, labels), or have the keys image and label")
+        transferred = datamodule.on_after_batch_transfer(datamodule.on_before_batch_transfer(batch, 0), 0)
+        x, y = inputs_and_labels(transferred, "test")
+        yield x.detach().cpu(), y.cpu()
 
 
 def _spooled(batches: Iterator[tuple[Tensor, Tensor]]) -> Split | None:
@@ -137,6 +135,8 @@ def _spooled(batches: Iterator[tuple[Tensor, Tensor]]) -> Split | None:
         file.flush()
         (dtype, shape), y = kinds.pop(), torch.cat(labels)
         stored = np.memmap(file, mode="r").reshape(len(y), -1)
-    return Lazy(
-        lambda rows: torch.from_numpy(stored[rows.numpy()]).view(dtype).view(-1, *shape), torch.arange(len(y))
-    ), y
+
+    def read(rows: Tensor) -> Tensor:
+        return torch.from_numpy(stored[rows.numpy()]).view(dtype).view(-1, *shape)
+
+    return Lazy(read, torch.arange(len(y))), y

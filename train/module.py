@@ -17,7 +17,7 @@ from certlight.callbacks.packages import check_strategy
 from certlight.callbacks.smoothing import SmoothingCertification
 from certlight.certify.errors import InputError, RunError, first_line
 from certlight.certify.graph.modules import broken_weights
-from certlight.certify.samples import check_range, scaled
+from certlight.certify.samples import check_range, inputs_and_labels, scaled
 from certlight.certify.settings import Settings
 from certlight.certify.specs.label import check_labels
 from certlight.train.checkpoints import FORMAT, KEY
@@ -184,13 +184,11 @@ class Classifier(pl.LightningModule):
         return found
 
     def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
-        match batch:
-            case [Tensor() as x, Tensor() as y, *_] | {"image": Tensor() as x, "label": Tensor() as y}:
-                x = scaled(x).to(self.dtype)
-                if not self._checked:
-                    self._check(x, y)
-                return x, y.long()
-        raise InputError("a batch must be tensors (images, labels), or have the keys image and label")
+        x, y = inputs_and_labels(batch, "loader's")
+        x = scaled(x).to(self.dtype)
+        if not self._checked:
+            self._check(x, y)
+        return x, y.long()
 
     def _check(self, x: Tensor, y: Tensor) -> None:
         check_range(x, self._domain.limits)

@@ -15,19 +15,15 @@ class _Layer:
         assert tuning.parameters is not None
         self.tuning, self.values, self.best = tuning, tuning.parameters, tuning.parameters.detach().clone()
         self.mean, self.square = torch.zeros_like(self.best), torch.full_like(self.best, 1e-20)
-        self.rate, self.floor, self.ceiling = (
-            self.best.new_full((), 0.3),
-            self.best.new_zeros(()),
-            self.best.new_ones(()),
-        )
+        self.rate = self.best.new_full((), 0.3)
+        self.floor = self.best.new_zeros(())
+        self.ceiling = self.best.new_ones(())
         if tuning.side is not None:
             # α lies in [0, 1], but β has the scale of its layer's coefficients.
             rows, split = tuning.rows.detach().abs(), (tuning.side != 0).float()
             typical = rows.square().mean(tuple(range(1, rows.dim())), keepdim=True).sqrt()
-            self.rate, self.ceiling = (
-                torch.lerp(self.rate, (0.05 if tuning.signed else 0.4) * (rows + typical), split),
-                1 + 1e30 * split,
-            )
+            self.rate = torch.lerp(self.rate, (0.05 if tuning.signed else 0.4) * (rows + typical), split)
+            self.ceiling = 1 + 1e30 * split
             self.floor = -1e30 * split if tuning.signed else self.floor
 
 

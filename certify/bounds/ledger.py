@@ -15,7 +15,9 @@ from torch import Tensor
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.ops import Tuning
 
-Path = tuple[tuple[int, int, bool], ...]  # the splits that lead to a leaf: a node, one of its gates, and if that is on
+Splits = tuple[
+    tuple[int, int, bool], ...
+]  # the splits that lead to a leaf: a node, one of its gates, and if that is on
 
 
 def step(name: str, **fields: Any) -> bytes:
@@ -60,7 +62,7 @@ class Choices(NamedTuple):
         return Choices(places, self.values[own])
 
 
-def leaves(targets: np.ndarray, weights: np.ndarray, paths: Sequence[Path], choices: Choices, duals: bool) -> bytes:
+def leaves(targets: np.ndarray, weights: np.ndarray, paths: Sequence[Splits], choices: Choices, duals: bool) -> bytes:
     """Row i bounds the terms of a target, mixed by `weights`, at the end of its path."""
     splits = np.array([(row, *split) for row, path in enumerate(paths) for split in path], dtype=int).reshape(-1, 4).T
     tree = {"splits": splits[:3], "on": splits[3] > 0}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certlight.certify.graph.graph import Graph, Node, input_node
+from certlight.certify.graph.graph import Graph, Node
 from certlight.certify.graph.ops import Affine, Conv, Dense, MaxPool, Op, ReLU, Reshape, Scale
 from certlight.certify.graph.values import Shape
 
@@ -46,7 +46,7 @@ def folded(graph: Graph) -> Graph:
     return Graph(tuple(nodes))
 
 
-def scaled(graph: Graph, factor: Tensor) -> Graph:
+def after_factor(graph: Graph, factor: Tensor) -> Graph:
     """The graph of `factor` times the input."""
     shape = graph.nodes[0].shape
     rest = (Node(op, tuple(source + 1 for source in inputs)) for op, inputs in graph.nodes[1:])
@@ -60,8 +60,7 @@ def split_affine(graph: Graph) -> tuple[Graph, Graph]:
         if not op.affine or len(inputs) > 1 or any(min(node.inputs) < i for node in graph.nodes[i + 1 :]):
             break
         cut = i
-    rest = (Node(op, tuple(source - cut for source in inputs)) for op, inputs in graph.nodes[cut + 1 :])
-    return Graph(graph.nodes[: cut + 1]), Graph((input_node(graph.nodes[cut].shape), *rest))
+    return Graph(graph.nodes[: cut + 1]), graph.after(cut)
 
 
 def linear_part(graph: Graph) -> Graph:
@@ -108,11 +107,8 @@ def streamlined(graph: Graph) -> Graph:
             nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
             nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
     for i, (op, inputs) in enumerate(nodes):
-        # A reshaped tensor may be a view of one that is needed later.
-        if (
-            isinstance(op, ReLU)
-            and uses[inputs[0]] == 1
-            and not (inputs[0] and isinstance(nodes[inputs[0]].op, Reshape))
-        ):
+        if not isinstance(op, ReLU) or uses[source := inputs[0]] > 1:
+            continue
+        if not (source and isinstance(nodes[source].op, Reshape)):  # which may be a view of a tensor needed later
             nodes[i] = Node(_InPlaceReLU(in_shape=op.in_shape, shape=op.shape, slope=op.slope), inputs)
     return Graph(tuple(nodes))

@@ -92,7 +92,7 @@ class Tube(NamedTuple):
         return self._replace(error=self.error + error + own * size)
 
 
-class Patch(NamedTuple):
+class Windows(NamedTuple):
     """Where each row's window lies. Many rows may share a place, which is then listed once.
 
     Row i belongs to the sample `owner[place[i]]`, and its top left corner is `position[place[i]] * stride - padding`.
@@ -109,14 +109,14 @@ class Patch(NamedTuple):
 class Form:
     """Rows of linear functions of one layer's values.
 
-    A neuron of a convolution depends on a small window of the layers below. With a `patch`, `coefficients` hold
+    A neuron of a convolution depends on a small window of the layers below. With `windows`, `coefficients` hold
     that window alone, and are zero where it hangs over the image's edge.
     """
 
     coefficients: Tensor
     shape: Shape
     owner: Tensor | None = None  # each row's sample; None if row i belongs to sample i, or there is one sample
-    patch: Patch | None = None
+    windows: Windows | None = None
 
     @classmethod
     def of_neurons(cls, neurons: Tensor, sign: Tensor, shape: Shape, owner: Tensor) -> Form:
@@ -126,14 +126,12 @@ class Form:
             return cls(rows.view(-1, *shape), shape, owner)
         channels, height, width = shape
         rows = sign.new_zeros(len(neurons), channels).scatter_(1, neurons[:, None] // (height * width), sign[:, None])
-        places, place = (
-            owner * (height * width) + neurons % (height * width),
-            torch.arange(len(owner), device=owner.device),
-        )
+        places = owner * (height * width) + neurons % (height * width)
+        place = torch.arange(len(owner), device=owner.device)
         if not places.is_cuda:  # sharing them would wait for the device
             places, place = places.unique(return_inverse=True)
         position = torch.stack([places // width % height, places % width], dim=1)
-        return cls(rows[..., None, None], shape, owner, Patch(place, places // (height * width), position))
+        return cls(rows[..., None, None], shape, owner, Windows(place, places // (height * width), position))
 
     def with_coefficients(self, coefficients: Tensor) -> Form:
         return replace(self, coefficients=coefficients)
@@ -142,8 +140,8 @@ class Form:
         return self.with_coefficients(self.coefficients.to(dtype))
 
     def _axis(self, axis: int) -> Tensor:
-        assert self.patch
-        position, stride, padding = self.patch[2:]
+        assert self.windows
+        position, stride, padding = self.windows[2:]
         steps = torch.arange(self.coefficients.shape[2 + axis], device=position.device)
         return position[:, axis, None] * stride[axis] + (steps - padding[axis])
 
@@ -155,16 +153,16 @@ class Form:
 
     @cached_property
     def _index(self) -> Tensor:
-        assert self.patch
-        return self._flat_index(self.patch.owner[:, None] * prod(self.shape)).flatten()
+        assert self.windows
+        return self._flat_index(self.windows.owner[:, None] * prod(self.shape)).flatten()
 
     def _by_row(self, windows: Tensor) -> Tensor:
-        assert self.patch
-        return windows if len(windows) == 1 else windows.index_select(0, self.patch.place)
+        assert self.windows
+        return windows if len(windows) == 1 else windows.index_select(0, self.windows.place)
 
     def neurons(self, rows: Tensor, places: Tensor) -> Tensor:
         """The flat neurons that the coefficients at these flat `places` of these `rows` belong to."""
-        return self._flat_index(0).flatten(1)[self.patch.place[rows], places] if self.patch else places
+        return self._flat_index(0).flatten(1)[self.windows.place[rows], places] if self.windows else places
 
     def cropped(self) -> Form:
         """Zero the coefficients that lie beyond the image's edge."""
@@ -180,31 +178,31 @@ class Form:
 
     def select(self, values: Tensor) -> Tensor:
         """Line up per-sample `values` of this layer with the coefficients."""
-        if self.patch:
+        if self.windows:
             return self._by_row(self._windows(values))
         return values if self.owner is None or len(values) == 1 else values.index_select(0, self.owner)
 
     def select_constant(self, values: Tensor) -> Tensor:
         """The same for values that all samples share, and that broadcast to the layer's shape."""
-        if self.patch and prod(values.shape[-2:]) > 1:
+        if self.windows and prod(values.shape[-2:]) > 1:
             return self._by_row(values.expand(self.shape).take(self._flat_index(0)))
         return values
 
     def dot(self, rows: Tensor, values: Tensor) -> Tensor:
         """The products of `rows`, shaped like the coefficients, with their samples' `values`."""
-        if self.patch and len(self.patch.owner) <= 8:  # each row with each window, rather than copy the windows
-            return (rows.flatten(1) @ self._windows(values).flatten(1).T).gather(1, self.patch.place[:, None])[:, 0]
+        if self.windows and len(self.windows.owner) <= 8:  # each row with each window, rather than copy the windows
+            return (rows.flatten(1) @ self._windows(values).flatten(1).T).gather(1, self.windows.place[:, None])[:, 0]
         values = self.select(values)
         return rows.flatten(1) @ values.flatten() if len(values) == 1 else total(rows * values)
 
     def dot_constant(self, values: Tensor) -> Tensor:
         values = self.select_constant(values)
-        if self.patch and values.dim() == 4:
+        if self.windows and values.dim() == 4:
             return total(self.coefficients * values)
         return self.coefficients.flatten(1) @ values.expand(self.coefficients.shape[1:]).flatten()
 
     def dense(self) -> Form:
-        if not self.patch:
+        if not self.windows:
             return self
         rows = self.coefficients.new_zeros(len(self.coefficients), prod(self.shape))
         places = self._by_row(self._flat_index(0)).flatten(1).expand(len(rows), -1)
@@ -212,16 +210,16 @@ class Form:
         return Form(rows.view(-1, *self.shape), self.shape, self.owner)
 
     def __add__(self, other: Form) -> Form:
-        if not (self.patch and other.patch and self.patch.stride == other.patch.stride):
+        if not (self.windows and other.windows and self.windows.stride == other.windows.stride):
             return Form(self.dense().coefficients + other.dense().coefficients, self.shape, self.owner)
-        pairs = [(self.coefficients, self.patch.padding), (other.coefficients, other.patch.padding)]
+        pairs = [(self.coefficients, self.windows.padding), (other.coefficients, other.windows.padding)]
         top, left = (max(padding[axis] for _, padding in pairs) for axis in (0, 1))
         bottom, right = (max(rows.shape[2 + axis] - padding[axis] for rows, padding in pairs) for axis in (0, 1))
         first, second = (
             F.pad(rows, (left - x, right + x - rows.shape[3], top - y, bottom + y - rows.shape[2]))
             for rows, (y, x) in pairs
         )
-        return Form(first + second, self.shape, self.owner, self.patch._replace(padding=(top, left)))
+        return Form(first + second, self.shape, self.owner, self.windows._replace(padding=(top, left)))
 
 
 def total(rows: Tensor) -> Tensor:

@@ -78,10 +78,8 @@ def written(graph: Graph, lead: float) -> bytes:
     for i, (op, inputs) in graph.to("cpu", torch.float64).steps():
         name, weights, attributes = _WRITERS.get(type(op), lambda op: (f"Other{type(op).__name__}", [], {}))(op)
         own = [numpy_helper.from_array(np.asarray(weight), f"{i}.{k}") for k, weight in enumerate(weights)]
-        operands, domain = (
-            [*map(str, inputs), *(each.name for each in own)],
-            DOMAIN * (name in functions() or "Other" in name),
-        )
+        operands = [*map(str, inputs), *(each.name for each in own)]
+        domain = DOMAIN * (name in functions() or "Other" in name)
         nodes.append(helper.make_node(name, operands, [str(i)], domain=domain, **attributes))
         constants += own
     first, last = (

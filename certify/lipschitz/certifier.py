@@ -126,7 +126,7 @@ def _graph(model: nn.Module, x: Tensor, scale: Tensor | None) -> Graph:
     """With a `scale`, its input is δ, and its first step gives x + `scale` · δ but for the constant."""
     graph = lower(model, pixels(x[:2], device_of(model)), torch.float64)
     check_outputs(graph.outputs)
-    return graph if scale is None else passes.scaled(graph, scale.to(device_of(model)))
+    return graph if scale is None else passes.after_factor(graph, scale.to(device_of(model)))
 
 
 def _values(graph: Graph, x: Tensor, scaled: bool) -> list[Tensor]:

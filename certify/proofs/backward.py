@@ -74,10 +74,8 @@ class Pass:
 
     def values(self, gates: Array, default: float) -> Array:
         """The proof's value for each of these gates and each row."""
-        values, (valued, where) = (
-            np.full((len(gates), len(self.cells)), default),
-            self._named(self.choices.places, gates),
-        )
+        values = np.full((len(gates), len(self.cells)), default)
+        valued, where = self._named(self.choices.places, gates)
         values[where] = self.choices.values[valued]
         return values
 

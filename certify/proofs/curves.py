@@ -150,9 +150,8 @@ class Curve(Layer):
         slopes = self.function.slope(points)
         g, rate = factor * self.forward(points) - nu * points, factor * slopes - nu
         steepness = np.abs(slopes).max(0) + self.function.absolute + self.function.by_input
-        crossing = (rate[1:] * g[:-1] - rate[:-1] * (g[1:] - rate[1:] * np.diff(points, axis=0))) / np.diff(
-            rate, axis=0
-        )
+        widths, span = np.diff(points, axis=0), np.diff(rate, axis=0)
+        crossing = (rate[1:] * g[:-1] - rate[:-1] * (g[1:] - rate[1:] * widths)) / span
         least = np.minimum(g.min(0), np.where((rate[:-1] >= 0) | (rate[1:] <= 0), np.inf, crossing).min(0))
         by_intervals = np.minimum(factor * y.lower, factor * y.upper) - np.maximum(nu * x.lower, nu * x.upper)
         least = np.where(self._is_tame(x), least - self.own * np.abs(factor) * steepness * x.magnitude, by_intervals)

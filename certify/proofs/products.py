@@ -52,10 +52,8 @@ class Product(Layer):
         back.charge(form, self.forward(r_a, r_b))
         if back.has_choices:
             theta = 2 * back.values(form.at, 0.5).clip(0, 1) - 1
-            more_a, more_b = (
-                self._onto(theta * np.abs(factors), pick(r_b), True),
-                self._onto(theta * factors, pick(r_a), False),
-            )
+            more_a = self._onto(theta * np.abs(factors), pick(r_b), True)
+            more_b = self._onto(theta * factors, pick(r_a), False)
             back.constant -= dot(more_a, pick(c_a)) + dot(more_b, pick(c_b))
             on_a, on_b = on_a + more_a, on_b + more_b
         return [Form.full(on_a), Form.full(on_b)]

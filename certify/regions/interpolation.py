@@ -54,9 +54,8 @@ def sources(centre: Tensor, radius: Tensor, sides: tuple[int, int], axes: tuple[
     growth = (1 + turn + turn**2 / 2) / (1 - stretch)  # the most that |m / m₀ − 1| + 1 can be
     arm, moved = z.norm(dim=-1, keepdim=True), per_image(shift.norm(dim=1))
     rest = (per_image(growth - 1 - turn - stretch) * arm + per_image(growth - 1) * moved) / per_image(scale)
-    terms = per_image(growth * (1 + angle.abs() + turn) / scale) * (
-        arm + moved + 2 * per_image(centre[:, 1:3].norm(dim=1))
-    )
+    shifted = per_image(centre[:, 1:3].norm(dim=1))
+    terms = per_image(growth * (1 + angle.abs() + turn) / scale) * (arm + moved + 2 * shifted)
     error = (rest + slack * (terms + max(sides))).expand_as(source)
     return Tube(source - torch.stack([columns[0], rows[0]]), torch.stack(tangents), error)
 

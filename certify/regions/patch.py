@@ -26,7 +26,7 @@ class Patch(Pictures):
         super().__init__(images, range)
         if not self.limits or max(map(abs, self.limits)) > 1e30:
             raise InputError("a patch takes any values in the range, so that needs two ends, such as 0 1")
-        self.side, self.limits = whole("patch", patch, most=min(self.images.shape[2:])), self.limits
+        self.side = whole("patch", patch, most=min(self.images.shape[2:]))
         self.rows, self.columns = (length - self.side + 1 for length in self.images.shape[2:])
         corner, (low, high) = self.images.new_zeros(len(self.images), 2), self.limits
         content = self.images[..., : self.side, : self.side].flatten(1)

@@ -65,9 +65,8 @@ class Pictures(Region, ABC):
 
     def as_pictures(self, inputs: Tensor) -> Tensor:
         flat, places = inputs.flatten(1), self._layout.places
-        return (flat if places is None else flat[:, upload(places.argsort(), flat.device)]).view(
-            -1, *self.images.shape[1:]
-        )
+        flat = flat if places is None else flat[:, upload(places.argsort(), flat.device)]
+        return flat.view(-1, *self.images.shape[1:])
 
     @abstractmethod
     def render(self, points: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from certlight.certify.results.records import Record
 STAGES = ("clean", "ibp", "crown", "attack", "alpha_crown", "branching", "lp", "milp", "smt")
 LIGHTING = "brightness and contrast"
 _CHANGES = {"rotate": "rotation", "shift": "shift", "scale": "scale", "patch": "patch"}
-GAP = 1e-4  # bounds this close count as one value
+_SAME = 1e-4  # bounds this close count as one value
 
 
 def tracked(method: str, records: Sequence[Record], radii: Sequence[float]) -> dict[str, float]:
@@ -122,10 +122,10 @@ def left_open(record: Record, settings: dict[str, Any]) -> bool:
         return record.verdict == "unknown"
     if settings.get("objective") == "radius":
         proved = record.radius_real or record.radius or 0
-        return record.radius_upper is not None and record.radius_upper - proved > GAP
+        return record.radius_upper is not None and record.radius_upper - proved > _SAME
     if settings.get("objective") == "margin" and settings.get("target") != record.label:
         lower, upper = record.margin_lower, record.margin_upper
-        return lower is None or upper is None or upper - lower > GAP
+        return lower is None or upper is None or upper - lower > _SAME
     return not all(record.certified_at(eps) or broken_at(record, eps, settings) for eps in listed(settings.get("eps")))
 
 

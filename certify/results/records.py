@@ -12,10 +12,8 @@ FORMAT = 2
 NEW_SETTINGS = {"arithmetic": "float32", "trust_solver": False}  # those that format 1 lacks, with their defaults
 ONLY_REAL = "float32's rounding could exceed the margin; --arithmetic real certifies it"
 PENDING = "its turn in the background had not come"
-ACCIDENTS = SOLVER_DIED, NO_MEMORY = (
-    "the solver's process died",
-    "out of memory",
-)  # reasons that another run may not have
+SOLVER_DIED, NO_MEMORY = "the solver's process died", "out of memory"
+ACCIDENTS = SOLVER_DIED, NO_MEMORY  # reasons that another run may not have
 
 Verdict = Literal["certified", "falsified", "misclassified", "abstained", "unknown", "correct"]
 

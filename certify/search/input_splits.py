@@ -169,10 +169,8 @@ class InputSplitter(Splitter):
         lower, upper = (end.flatten(1).cpu().numpy() for end in children.state[:2])
         along, names = (lower[1::2] > lower[::2]).argmax(1), children.name.view(-1, 2).numpy()
         for steps, first, cells in ledger.by_sample(np.arange(domains.size)):
-            axes, own = (
-                self._axes[domains.sample[first]],
-                ((parents >= first) & (parents < cells.stop)).numpy().nonzero()[0],
-            )
+            axes = self._axes[domains.sample[first]]
+            own = ((parents >= first) & (parents < cells.stop)).numpy().nonzero()[0]
             hulls = np.stack([lower[2 * own][:, axes].T, upper[2 * own + 1][:, axes].T])
             cuts = {"along": along[own], "middles": lower[2 * own + 1, along[own]], "names": names[own]}
             steps.append(step("split", axes=axes, parents=parents.numpy()[own] - first, hulls=hulls, **cuts))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
-from certlight.certify.bounds.ledger import Path
+from certlight.certify.bounds.ledger import Splits
 from certlight.certify.errors import NoProgramError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.programs import TOO_LARGE
@@ -37,7 +37,7 @@ class Part(NamedTuple):
     target: int
     sides: dict[int, np.ndarray] | None = None
     floor: float = inf
-    path: Path = ()  # the splits that gave the sides, if proofs are kept
+    path: Splits = ()  # the splits that gave the sides, if proofs are kept
 
 
 class Job:
@@ -133,9 +133,8 @@ class Jobs:
 
     @cached_property
     def encoder(self) -> Encoder:
-        from certlight.certify.solvers.encoding import (
-            Encoder,
-        )  # SciPy takes a while to import, and bounds often suffice
+        # SciPy takes a while to import, and bounds often suffice.
+        from certlight.certify.solvers.encoding import Encoder
 
         return Encoder()
 

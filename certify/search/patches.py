@@ -44,9 +44,8 @@ class PatchSplitter(CellSplitter):
         if len(roots := positions(domains.depth == 0)):
             root, rest = domains.take(roots[:1]), domains.take(positions(torch.arange(domains.size) != roots[0]))
             closed[int(roots[0])], children = self._all_positions(root)
-            writer(ledger, roots)(
-                0, step("enclose", names=torch.arange(self.region.rows * self.region.columns), linear=False)
-            )
+            everywhere = torch.arange(self.region.rows * self.region.columns)
+            writer(ledger, roots)(0, step("enclose", names=everywhere, linear=False))
             return Expansion(closed, Domains.join([rest, children]), none)
 
         box = self.region.take(domains.owner).enclose(Interval(*domains.state))

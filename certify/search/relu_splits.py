@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.bounds.crown import Tunings
-from certlight.certify.bounds.ledger import Choices, Ledger, Path, leaves
+from certlight.certify.bounds.ledger import Choices, Ledger, Splits, leaves
 from certlight.certify.devices import chunk_elements, download, upload
 from certlight.certify.graph.ops import Tuning
 from certlight.certify.graph.values import Form
@@ -109,7 +109,7 @@ class ReluSplitter(Splitter):
             layer = bisect_right(starts, neuron) - 1
             self._origins[split] = name, nodes[layer], neuron - starts[layer]
 
-    def _path(self, name: int) -> Path:
+    def _path(self, name: int) -> Splits:
         path = []
         while name and self.problem.ledger:
             split, on = divmod(name - 1, 2)

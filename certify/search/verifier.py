@@ -124,10 +124,8 @@ class Verifier(ExactSettings, Certifier):
             return torch.cat(list(in_batches(len(x), size, lambda rows: answer(samples.part(rows)))))
 
         if self.tolerance:
-            outputs, nothing = (
-                over_batches(lambda some: replay(network.model, pixels(some.x, device)).double()),
-                [None] * len(x),
-            )
+            outputs = over_batches(lambda some: replay(network.model, pixels(some.x, device)).double())
+            nothing = [None] * len(x)
             if not outputs.isfinite().all():
                 raise InputError("the network's output is not finite for some sample; look for a NaN in its weights")
             return Group(x, Within(outputs - self.tolerance, outputs + self.tolerance), indices, nothing, nothing)
@@ -215,9 +213,9 @@ def _predictions(network: Network, x: Tensor, y: Tensor | None) -> Tensor:
     logits = network.graph.float32(x)
     first, second = logits.topk(2).values.unbind(1)
     classes = logits.argmax(1)
-    doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1)) | (
-        classes != (classes if y is None else y.to(x.device))
-    )
+    doubtful = ~(first - second > 1e-3 * logits.abs().amax(1).clamp(min=1))
+    if y is not None:
+        doubtful |= classes != y.to(x.device)
     if doubtful.any():
         classes[doubtful] = replay(network.model, x[doubtful]).argmax(1)
     return classes

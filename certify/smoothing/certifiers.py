@@ -25,7 +25,7 @@ from certlight.certify.smoothing.sampling import NoiseStream, Poll
 MAX_DRAWS = 10**12
 
 
-class Tally(NamedTuple):
+class Decision(NamedTuple):
     """What the votes on one image showed. `prediction` is None on abstention."""
 
     prediction: int | None
@@ -79,10 +79,10 @@ class _Voting(VoteSettings, Certifier):
             began, streams = time.perf_counter(), [stream()] if self.shared_noise else list(map(stream, indices))
             poll = Poll(forward, pixels(x, device), streams)
             poll.on_draws = self._tell_of
-            tallies = self._decide(poll)
-            seconds = (time.perf_counter() - began) / len(tallies)
-            labels = _own_labels(model, x, tallies) if y is None else y.tolist()
-            for index, label, (prediction, radius, draws, votes) in zip(indices, labels, tallies, strict=True):
+            decisions = self._decide(poll)
+            seconds = (time.perf_counter() - began) / len(decisions)
+            labels = _own_labels(model, x, decisions) if y is None else y.tolist()
+            for index, label, (prediction, radius, draws, votes) in zip(indices, labels, decisions, strict=True):
                 wrong: Verdict = "abstained" if prediction is None else "misclassified"
                 yield Record(
                     index=index,
@@ -101,14 +101,14 @@ class _Voting(VoteSettings, Certifier):
             self.on_work(draws / (self.n + getattr(self, "n0", 0)))
 
     @abstractmethod
-    def _decide(self, poll: Poll) -> list[Tally]: ...
+    def _decide(self, poll: Poll) -> list[Decision]: ...
 
 
-def _own_labels(model: nn.Module, x: Tensor, tallies: list[Tally]) -> list[int]:
+def _own_labels(model: nn.Module, x: Tensor, decisions: list[Decision]) -> list[int]:
     """The smoothed classifier's answers, and the network's where that abstains."""
     return [
         int(replay(model, pixels(sample[None], device_of(model))).argmax()) if prediction is None else prediction
-        for sample, (prediction, *_) in zip(x, tallies, strict=True)
+        for sample, (prediction, *_) in zip(x, decisions, strict=True)
     ]
 
 
@@ -167,18 +167,18 @@ class Smoothing(SmoothingSettings, _Voting):
         p = statistics.lower_bound(hits, n, self.alpha)
         return self.distribution.radius(p, 1 - p, pixels)
 
-    def _decide(self, poll: Poll) -> list[Tally]:
+    def _decide(self, poll: Poll) -> list[Decision]:
         chosen = poll.count(self.n0)[:, :-1].argmax(axis=1)
         if self.radii:
             return self._test(poll, chosen, np.array(self.radii))
         hits, rival = _with_rival(poll.count(self.n), chosen)
         radii, draws = self._radius(hits, rival, self.n, poll.pixels), self.n0 + self.n
         return [
-            Tally(int(c), float(r), draws, votes) if r > 0 else Tally(None, None, draws, votes)
+            Decision(int(c), float(r), draws, votes) if r > 0 else Decision(None, None, draws, votes)
             for c, r, votes in zip(chosen, radii, _votes(hits, rival, self.n), strict=True)
         ]
 
-    def _test(self, poll: Poll, chosen: np.ndarray, radii: np.ndarray) -> list[Tally]:
+    def _test(self, poll: Poll, chosen: np.ndarray, radii: np.ndarray) -> list[Decision]:
         """The sequential test. Any false pass needs the wealth at the true p to reach 1/α, so all radii share α."""
         needed, enough = self.distribution.threshold(radii, poll.pixels), -math.log(self.alpha)
         hits, draws, proving_hits, proving_draws = np.zeros((4, len(poll)), dtype=np.int64)
@@ -199,11 +199,10 @@ class Smoothing(SmoothingSettings, _Voting):
                 break
             active = active[going]
             poll.keep(going)
+        each = zip(chosen, passed, (self.n0 + draws).tolist(), _votes(proving_hits, 0, proving_draws), strict=True)
         return [
-            Tally(int(c), float(radii[row].max()), int(d), votes) if row.any() else Tally(None, None, int(d), votes)
-            for c, row, d, votes in zip(
-                chosen, passed, self.n0 + draws, _votes(proving_hits, 0, proving_draws), strict=True
-            )
+            Decision(int(c), float(radii[row].max()), d, votes) if row.any() else Decision(None, None, d, votes)
+            for c, row, d, votes in each
         ]
 
 
@@ -225,12 +224,12 @@ class Predict(PredictSettings, _Voting):
                 + _enough_draws(lambda n: bool(statistics.leads(n, 0, alpha)))
             )
 
-    def _decide(self, poll: Poll) -> list[Tally]:
+    def _decide(self, poll: Poll) -> list[Decision]:
         counts = poll.count(self.n)
         chosen = counts[:, :-1].argmax(axis=1)
         hits, rival = _with_rival(counts, chosen)
         each = zip(chosen, statistics.leads(hits, rival, self.alpha), _votes(hits, rival, self.n), strict=True)
-        return [Tally(int(c) if clear else None, None, self.n, votes) for c, clear, votes in each]
+        return [Decision(int(c) if clear else None, None, self.n, votes) for c, clear, votes in each]
 
 
 def sorted_radii(radius: float | Sequence[float]) -> list[float]:

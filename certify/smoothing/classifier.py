@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from certlight.certify.results.records import Record
 from certlight.certify.smoothing.certifiers import Predict, Smoothing
 
 
@@ -50,7 +49,7 @@ class SmoothedClassifier(nn.Module):
     def predict(self, x: Tensor, *, n: int = 1000) -> list[int | None]:
         """PREDICT: each image's class, or None."""
         predict = Predict(self.sigma, n=n, seed=self._seed(), **self._options)
-        return [record.prediction for record in self._run(predict, x)]
+        return [record.prediction for record in predict(self.network, x)]
 
     def certify(
         self,
@@ -69,11 +68,8 @@ class SmoothedClassifier(nn.Module):
             None
             if record.prediction is None or record.radius is None
             else Certificate(record.prediction, record.radius)
-            for record in self._run(smoothing, x)
+            for record in smoothing(self.network, x)
         ]
 
     def _seed(self) -> int:
         return secrets.randbits(64) if self.seed is None else self.seed
-
-    def _run(self, certifier: Predict | Smoothing, x: Tensor) -> list[Record]:
-        return certifier(self.network, x)

@@ -147,9 +147,8 @@ def _inputs(region: Region, columns: int) -> tuple[Expressions, int, L1Ball | No
     steps = np.concatenate([end.flatten().numpy() - origin for end in (region.upper, region.lower)]) * _OUTWARD
     (free,), shape = np.nonzero(steps), (len(origin), columns)
     moved = free % len(origin)
-    rows = matrix(np.arange(len(origin)), 0, origin, shape) + matrix(
-        moved, 1 + np.arange(len(free)), steps[free], shape
-    )
+    rows = matrix(np.arange(len(origin)), 0, origin, shape)
+    rows = rows + matrix(moved, 1 + np.arange(len(free)), steps[free], shape)
     if not budget:
         return rows, len(free), None
     return rows, len(free), L1Ball(abs(steps[free]) * budget.price.flatten().numpy()[moved], float(budget.total))

@@ -20,14 +20,14 @@ _LEVEL = 1e-6  # bounds this close are equal, in units of the objective's larges
 _PATIENCE = 64  # nodes, after which a solver that is trusted takes over
 
 
-Path = tuple[tuple[int, bool], ...]  # the ReLUs that were split, and if each is on
+Splits = tuple[tuple[int, bool], ...]  # the ReLUs that were split, and if each is on
 
 
 class Node(NamedTuple):
     rank: tuple[float, int]  # the least bound first, and among equals the latest
     bound: float  # proved
     side: np.ndarray
-    path: Path = ()
+    path: Splits = ()
 
 
 class Tree:
@@ -44,7 +44,7 @@ class Tree:
         self.floor, self.value, self.failed, self.nodes = inf, inf, False, 0
         self._best: tuple[float, np.ndarray | None] = inf, None
         self._leaves: list[Leaf] = []
-        self._reasons: dict[Path, set[int]] = {}  # of closed nodes whose other halves are open
+        self._reasons: dict[Splits, set[int]] = {}  # of closed nodes whose other halves are open
 
     @property
     def cutoff(self) -> float:
@@ -135,7 +135,7 @@ class Tree:
             return set(split.tolist()) - set(needless.tolist()), upper, wider
         return set(split.tolist()), self.lp.upper_at(node.side), bound
 
-    def _jump_back(self, path: Path, reason: set[int]) -> None:
+    def _jump_back(self, path: Splits, reason: set[int]) -> None:
         """Close the ancestors of a closed node, as far as its `reason` and those of their other halves allow."""
         while path:
             parent, (relu, on) = path[:-1], path[-1]
@@ -149,7 +149,7 @@ class Tree:
                 return
             path = parent
 
-    def _undo_split(self, kept: Path, dropped: Path) -> None:
+    def _undo_split(self, kept: Splits, dropped: Splits) -> None:
         """The leaves under the half that is `kept` hold without that split, and so cover the other half too."""
         depth = len(kept)
         self.open = [node for node in self.open if node.path[:depth] != dropped]

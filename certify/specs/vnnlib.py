@@ -252,10 +252,8 @@ def _atom(form: Linear, strict: bool, expression: Any) -> Bound | Term:
         # A mean of terms could not balance sizes that lie many decades apart.
         if power := frexp(max(map(abs, variables.values())))[1] - 1:
             unit = Fraction(2) ** power
-            variables, constant = (
-                {key: Fraction(value) / unit for key, value in variables.items()},
-                Fraction(constant) / unit,
-            )
+            variables = {key: Fraction(value) / unit for key, value in variables.items()}
+            constant = Fraction(constant) / unit
         coefficients = tuple(sorted((number, float(value)) for (_, number), value in variables.items()))
         if min(abs(value) for _, value in coefficients) <= 1e-200:
             raise InputError(f"{_quote(expression)} has a factor that is too small for float64; scale both sides")

@@ -135,7 +135,9 @@ class CLI(LightningCLI):
             so_far = parser.parse_args([w for w in words if not w.startswith("--print_config")], _skip_validation=True)
             lists = changed_lists(yaml.safe_load(parser.dump(so_far, skip_none=False, skip_validation=True)), entries)
             words += [f"--{name}={json.dumps(value, default=str)}" for name, value in lists.items()]
-        self.config = parser.parse_args(words + ["--config"] * (given.get("--config", "") is None))
+        if "--config" in given and given["--config"] is None:
+            words.append("--config")  # the parser says that it lacks its value
+        self.config = parser.parse_args(words)
         if self.config.pop("ckpt_path") != given.get("--ckpt_path") or self.config.pop("trust"):
             raise InputError("ckpt_path and trust do not belong in a config file; give them on the command line")
         self.config.pop("config", None)

@@ -185,12 +185,7 @@ def load_samples(checkpoint: Checkpoint, source: Source, choose: Callable[[int],
     test = load_test_data(checkpoint, data=source.data, data_dir=source.data_dir, reading=reading)
     name, size = source.data or (checkpoint.data or {})["data"], len(test.x)
     if not (indices := choose(size)):
-        raise InputError(
-            f"{name} has too few test samples; give other --data"
-            if size
-            else f"{name} has no test samples; give other --data"
-        )
-
+        raise InputError(f"{name} has {'too few' if size else 'no'} test samples; give other --data")
     x, y, defaults = test.x.select(indices).cached(), test.y[indices], _defaults(checkpoint, test)
     if test.from_loader and _is_normalised(test.x.spread(), shared := Settings(**defaults | domain)):
         x = x.then(partial(unnormalised, mean=shared.mean, std=shared.std, limits=shared.limits)).cached()

@@ -9,9 +9,9 @@ from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import device_of, dtype_of, evaluating, provable, trying
 from certlight.certify.samples import pixels
 
-Layout = Callable[[Tensor], Tensor]
+Arrangement = Callable[[Tensor], Tensor]
 
-_LAYOUTS: list[Layout] = [
+_LAYOUTS: list[Arrangement] = [
     lambda x: x,
     lambda x: x.squeeze(1),  # as a sequence has it
     lambda x: x.flatten(1),
@@ -21,7 +21,7 @@ _LAYOUTS: list[Layout] = [
 ]
 
 
-def layout_for(network: nn.Module, x: Tensor) -> Layout:
+def layout_for(network: nn.Module, x: Tensor) -> Arrangement:
     """An ONNX file states its own. For a module it is the first in which a sample gives one row of outputs."""
     if hasattr(network, "fit_images"):
         return network.fit_images  # type: ignore[return-value]

@@ -80,10 +80,8 @@ def holds_rows(given: Options, bases: list[dict[str, Any]]) -> bool:
 def follow_sigma(config: Namespace, bases: list[dict[str, Any]], given: Options) -> None:
     """Where a recipe tracks the σ that it trains with, and only the training's is changed, the callback follows."""
     recipe: dict[str, Any] = next((base for base in reversed(bases) if "callbacks" in base.get("trainer", {})), {})
-    was, now = (
-        dict(_leaves(recipe)).get("model.objective.init_args.sigma"),
-        config.get("model.objective.init_args.sigma"),
-    )
+    was = dict(_leaves(recipe)).get("model.objective.init_args.sigma")
+    now = config.get("model.objective.init_args.sigma")
     if not was or not now or now == was or any(map(_sets_smoothing, given)):
         return
     for callback in config.trainer.callbacks if isinstance(config.trainer.callbacks, list) else ():

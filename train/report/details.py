@@ -36,9 +36,8 @@ def epoch_curves(run: Run) -> dict[tuple[str, str], Curve]:
     curves = {("", name.removeprefix("val/")): curve for name, curve in run.logged.items()}
     for method, epochs in run.certified.items():
         for epoch, result in epochs.items():
-            values = tracked(result.method, result.records, result.entry["radii"]) | costs(
-                result.method, result.records
-            )
+            values = tracked(result.method, result.records, result.entry["radii"])
+            values |= costs(result.method, result.records)
             for name, value in values.items():
                 if not math.isnan(value):
                     curves.setdefault((method, name.removesuffix(".0")), {})[epoch] = value

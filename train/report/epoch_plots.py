@@ -107,9 +107,8 @@ def _compared(runs: list[Run], curves: list[Curves]) -> Canvas | None:
         for panel, title in zip(canvas.panels, titles, strict=True):
             panel.set_title(title)
             points = (point for _, each in members for point in each.get(title, {}).items())
-            if epochs := {
-                epoch: [v for _, v in each] for epoch, each in grouped(sorted(points), lambda p: p[0]).items()
-            }:
+            by_epoch = grouped(sorted(points), lambda point: point[0])
+            if epochs := {epoch: [value for _, value in each] for epoch, each in by_epoch.items()}:
                 _line(panel, {epoch: fmean(values) for epoch, values in epochs.items()}, **style)
                 low, high = ([pick(values) for values in epochs.values()] for pick in (min, max))
                 panel.fill_between(

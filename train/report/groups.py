@@ -128,9 +128,8 @@ class Answer:
         first, counts = self.first, {result.samples for result in self.results}
         who = "the smoothed classifier" if first.kind.smoothed else "the network"
         number = f"{first.samples:,} " * (len(counts) == 1)
-        samples = f"{number}{first.split} {'rows' if first.columns else 'samples'}" + f" of {first.data}" * bool(
-            first.data
-        )
+        samples = f"{number}{first.split} {'rows' if first.columns else 'samples'}"
+        samples += f" of {first.data}" if first.data else ""
         when = "last epoch" if first.split == "validation" else first.checkpoint
         return f"{first.key}: {who} on {samples}" + f" ({when})" * bool(when)
 

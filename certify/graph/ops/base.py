@@ -37,9 +37,7 @@ class Tuning:
     parameters: Tensor | None = None
     side: Tensor | None = None
     signed: bool = False  # a split confines a neuron from both ends, so β may have either sign
-    next_beta: Tensor | None = (
-        None  # with which a split of each neuron would keep the latest pass's bound; by default 0
-    )
+    next_beta: Tensor | None = None  # with which a split of each neuron keeps the latest pass's bound; by default 0
     form: Form | None = None  # over the layer's outputs, in the latest pass
     lines: dict[torch.dtype, Relaxation] = field(default_factory=dict)  # the relaxation, lined up with that form
 

@@ -33,12 +33,12 @@ class Conv(WeightedSum):
 
     def transpose(self, form: Form) -> Form:
         size = self._reach(form.coefficients, 0), self._reach(form.coefficients, 1)
-        if form.patch and prod(size) < prod(self.in_shape[1:]):
-            patch = form.patch._replace(
-                stride=tuple(form.patch.stride[a] * self.stride[a] for a in (0, 1)),
-                padding=tuple(form.patch.padding[a] * self.stride[a] + self.padding[a] for a in (0, 1)),
+        if form.windows and prod(size) < prod(self.in_shape[1:]):
+            windows = form.windows._replace(
+                stride=tuple(form.windows.stride[a] * self.stride[a] for a in (0, 1)),
+                padding=tuple(form.windows.padding[a] * self.stride[a] + self.padding[a] for a in (0, 1)),
             )
-            window = Form(self._spread(form.coefficients, size, (0, 0)), self.in_shape, form.owner, patch)
+            window = Form(self._spread(form.coefficients, size, (0, 0)), self.in_shape, form.owner, windows)
             return window.cropped() if any(self.padding) else window
         rows = self._spread(form.dense().coefficients, self.in_shape[1:], self.padding)
         return Form(rows, self.in_shape, form.owner)

@@ -112,9 +112,8 @@ class Curve(Op):
         assert tuning.form and tuning.side is not None
         split, part, whole = tuning.lines[torch.float32]
         divisible = tuning.side[split].abs() < 64  # or int8 could not name its halves
-        return tuning.rows.abs() * tuning.form.select(whole.gap).expand_as(tuning.rows).index_put(
-            split, part.gap * divisible
-        )
+        gaps = tuning.form.select(whole.gap).expand_as(tuning.rows)
+        return tuning.rows.abs() * gaps.index_put(split, part.gap * divisible)
 
     def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
         return tuning.other_than(0.5)

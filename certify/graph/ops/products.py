@@ -55,12 +55,12 @@ class Bilinear(Op):
         if tuning is not None:
             theta = 2 * tuning.started_at(0.5, form)[0] - 1
             more_a, more_b = self._onto(theta * rows.abs(), pick(r_b), True), self._onto(theta * rows, pick(r_a), False)
-            on_a, on_b, constant = (
-                on_a + more_a,
-                on_b + more_b,
-                constant - total(more_a * pick(c_a)) - total(more_b * pick(c_b)),
-            )
-        return [Form(on, tuple(c.shape[1:]), form.owner, form.patch) for on, c in ((on_a, c_a), (on_b, c_b))], constant
+            on_a = on_a + more_a
+            on_b = on_b + more_b
+            constant = constant - total(more_a * pick(c_a)) - total(more_b * pick(c_b))
+        return [
+            Form(on, tuple(c.shape[1:]), form.owner, form.windows) for on, c in ((on_a, c_a), (on_b, c_b))
+        ], constant
 
     def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
         return tuning.other_than(0.5)

@@ -12,9 +12,8 @@ from typing import Any
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-OPERATORS: dict[
-    str, Callable[..., Any]
-] = {}  # ONNX's, as torch calls: each takes the node's attributes, and its inputs
+# ONNX's, as torch calls: each takes the node's attributes, and its inputs.
+OPERATORS: dict[str, Rule] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:

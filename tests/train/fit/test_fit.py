@@ -97,7 +97,8 @@ def test_a_resume_with_other_settings_is_refused(trained, cli):
 def test_each_shipped_config_runs(config, cli, logged):
     settings = recipes.read(config)
     large = settings["model"]["network"]["class_path"].endswith(("CNN7", "ResNet"))
-    shape = (3 if "cifar" in config.stem else 1, *[8 if large else 28] * 2)
+    channels, side = (3, 32) if "cifar" in config.stem else (1, 28)
+    shape = (channels, *[8 if large else side] * 2)
     np.savez("data.npz", x=np.random.default_rng(0).random((8, *shape), np.float32), y=np.arange(8))
     for callback in settings["trainer"]["callbacks"]:
         options = callback["init_args"]
