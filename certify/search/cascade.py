@@ -111,7 +111,8 @@ class Cascade:
         self, stages: list[Stage], problem: Problem, context: Context, pause: Callable[[Paused], None] | None
     ) -> Iterator[Ending]:
         self.to_come = max(0, self.to_come - len(problem))
-        posing = float(problem.seconds.mean())
+        posing, batch = float(problem.seconds.mean()), len(problem)
+        began, has_share = monotonic() - posing * batch, False
         problem = yield from ended(problem, "clean", ~problem.open.any(1))
         for position, stage in enumerate(stages):
             if not (size := len(problem)):
@@ -120,11 +121,19 @@ class Cascade:
                 yield Ending(problem, "background", PENDING)
                 pause(Paused(replace(problem, model=torch.nn.Module()), stages[position:]))
                 return
+            if policy.is_dear(stage) and not has_share:
+                context, has_share = context._replace(deadline=min(context.deadline, self._share(batch, began))), True
             problem = yield from stage.run(problem, context)
             if position == 0 and len(problem) < size:
                 # Where intervals settle samples, the dearer stages leave time for those of the later batches.
                 # A batch takes longer than its posing, even if every other stage gives up at once.
                 context = context._replace(deadline=self.deadline - 1.5 * self.to_come * posing)
+
+    def _share(self, batch: int, began: float) -> float:
+        """The deadline for a batch's dear stages. It leaves later batches their cheap stages, and time to search."""
+        now = monotonic()
+        spare = max(0.0, self.deadline - now - self.to_come * (now - began) / batch)
+        return now + spare * min(1.0, 2 * batch / (batch + self.to_come))  # twice its part, since many need none
 
     def _ask(self, network: Network, question: Question, arithmetic: Arithmetic, deadline: float) -> Iterator[Finding]:
         settings = copy(self.settings)

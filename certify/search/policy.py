@@ -105,6 +105,11 @@ def is_quick(stage: Stage, device: torch.device) -> bool:
     return stage in STAGES[: 2 if device.type == "cpu" else None]
 
 
+def is_dear(stage: Stage) -> bool:
+    """Whether it comes after plain CROWN and the first attack, which settle most of the samples that can be."""
+    return stage not in STAGES[:6]
+
+
 def stages_for(settings: SearchSettings, region: Region) -> list[Stage]:
     if region.in_cells:
         return [Cover()]

@@ -8,6 +8,7 @@ import torch
 
 from certlight import CNN, ResNet, Verifier
 from certlight.certify.graph.ops import Conv
+from certlight.certify.search.policy import PLANS
 from certlight.certify.search.problem import Network
 
 PASS = 0.05  # seconds for each pass through the network, forward or backward
@@ -50,19 +51,21 @@ def test_limits_hold_within_a_fifth_and_a_second(clock, samples, options):
     assert len(records) == samples and {r.reason for r in records if r.verdict != "falsified"} == {"timeout"}
 
 
-def test_hard_samples_leave_the_others_time_for_their_intervals(clock, monkeypatch):
+@pytest.mark.parametrize(("cheap", "eps", "room"), [(("ibp",), 0.0025, 1.1), (("ibp", "crown"), 0.04, 1.5)])
+def test_hard_samples_leave_the_others_time_for_their_cheap_bounds(clock, monkeypatch, cheap, eps, room):
     torch.manual_seed(0)
     model = CNN([4, 4, 4], [3, 3, 3], [1, 1, 1], [], shape=[1, 6, 6]).eval()
-    x = torch.rand(300, 1, 6, 6)
+    x = torch.rand(300 // len(cheap) ** 2, 1, 6, 6)
     monkeypatch.setattr(Network, "batch_size", lambda *_: 2)
+    monkeypatch.setitem(PLANS, "ibp", PLANS["ibp"]._replace(bounds=cheap))
 
     def certified(**options):
-        with Verifier(0.0025, attack=False, **options) as verifier:
+        with Verifier(eps, attack=False, **options) as verifier:
             return {record.index for record in verifier(model, x) if record.verdict == "certified"}
 
-    by_intervals, needed = certified(method="ibp"), clock[0]
-    assert 30 < len(by_intervals) < 270 and needed > 2
-    assert certified(method="crown", budget=1.1 * needed) >= by_intervals
+    cheaply, needed = certified(method="ibp"), clock[0]
+    assert 0.1 < len(cheaply) / len(x) < 0.9 and needed > 2
+    assert certified(method="crown", budget=room * needed) >= cheaply
 
 
 def test_a_resnet_at_224_fits_under_a_cap_on_memory():
