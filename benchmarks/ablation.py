@@ -1,4 +1,4 @@
-"""What L1, ReLU stability and pruning each do for exact verification: `mnist_stable.yaml`, built up part by part.
+"""What L1, ReLU stability and pruning each do for the exact verification of Xiao et al.'s small CNN.
 
 python -m benchmarks.ablation --data_dir data
 
@@ -6,40 +6,52 @@ Trained networks stay in --out, so a second run only certifies.
 """
 
 import argparse
-import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+import yaml
 
 from certlight import Verifier
-from certlight.train import recipes
 from certlight.train.checkpoints import load_checkpoint
 from certlight.train.cli.main import main as command
 from certlight.train.cli.parsing import choose_samples
 from certlight.train.held_out import load_test_data
 from certlight.train.regularizers import weighted_layers
 
-PARTS = {"PGD": 0, "+ L1": 1, "+ stability": 2, "+ pruning": 4}  # how many of the recipe's regularizers each has
+PARTS = {"PGD": 0, "+ L1": 1, "+ stability": 2, "+ pruning": 4}  # how many of the regularizers each has
+
+
+def recipe(parts: int, epochs: int) -> dict[str, Any]:
+    def entry(name: str, **arguments: Any) -> dict[str, Any]:
+        return {"class_path": name, "init_args": arguments}
+
+    regularizers = [
+        entry("certlight.L1", weight=2e-5),
+        entry("certlight.ReluStability", weight=4e-4, eps=0.1, ramp=[0, 1], samples=32),
+        entry("certlight.WeightPruning", threshold=1e-3),
+        entry("certlight.ReluPruning", epoch=epochs - 2, share=0.98),
+    ]
+    model = {
+        "network": entry("certlight.CNN"),
+        "objective": entry("certlight.PGD", eps=0.1, ramp=[0, 1], steps=2, step_size=1.0),
+        "regularizers": regularizers[:parts],
+        "optimizer": entry("torch.optim.Adam", lr=2e-3),
+    }
+    return {"data": {"source": "mnist", "batch_size": 128}, "model": model, "trainer": {"max_epochs": epochs}}
 
 
 def train(parts: int, args: argparse.Namespace) -> Path:
     root = args.out / f"parts_{parts}_epochs_{args.epochs}"
     if not (path := root / "network.ckpt").exists():
-        shutil.rmtree(root / "mnist_stable", ignore_errors=True)  # a run that was cut off
-        regularizers = recipes.read(recipes.find("mnist_stable"))["model"]["regularizers"]
-        regularizers[3]["init_args"]["epoch"] = args.epochs - 2
-        options = {
-            "model.regularizers": json.dumps(regularizers[:parts]),
-            "trainer.callbacks": "[]",
-            "trainer.max_epochs": args.epochs,
-            "trainer.default_root_dir": root,
-            "data.data_dir": args.data_dir,
-        }
-        command(["fit", "--config", "mnist_stable", *(f"--{key}={value}" for key, value in options.items())])
-        shutil.copy(root / "mnist_stable/version_0/checkpoints/last.ckpt", path)
+        shutil.rmtree(root / "ablation", ignore_errors=True)  # a run that was cut off
+        root.mkdir(parents=True, exist_ok=True)
+        (config := root / "ablation.yaml").write_text(yaml.safe_dump(recipe(parts, args.epochs)))
+        command(["fit", f"--config={config}", f"--trainer.default_root_dir={root}", f"--data.data_dir={args.data_dir}"])
+        shutil.copy(root / "ablation/version_0/checkpoints/last.ckpt", path)
     return path
 
 

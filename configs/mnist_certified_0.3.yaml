@@ -1,4 +1,4 @@
-# MTL-IBP (De Palma et al. 2024) on a five-layer CNN with batch norm, for ℓ∞ 0.3.
+# IBP (Shi et al. 2021) on a five-layer CNN with batch norm, for ℓ∞ 0.3.
 seed_everything: 0
 data:
   source: mnist
@@ -6,10 +6,10 @@ data:
 model:
   network:
     class_path: certlight.CNN
-    init_args: {channels: [16, 32, 32], kernels: [4, 4, 3], strides: [2, 2, 1], hidden: [200], batch_norm: true}
+    init_args: {channels: [16, 32, 64], kernels: [3, 4, 4], strides: [1, 2, 2], hidden: [256], batch_norm: true}
   objective:
     class_path: certlight.IBP
-    init_args: {eps: 0.3, ramp: [0.2, 5]}
+    init_args: {eps: 0.34, ramp: [0, 7], norm_samples: 48}
   optimizer:
     class_path: torch.optim.Adam
     init_args: {lr: 3e-3}
@@ -17,8 +17,8 @@ model:
     class_path: certlight.Cosine
     init_args: {hold: 0.4}
 trainer:
-  max_epochs: 16
+  max_epochs: 26
   gradient_clip_val: 10
   callbacks:
     - class_path: certlight.ExactCertification
-      init_args: {eps: 0.3, samples: 100, budget: 1.5}
+      init_args: {eps: 0.3, samples: 100, budget: 2}

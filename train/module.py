@@ -16,7 +16,7 @@ from torchmetrics import CatMetric
 from certlight.callbacks.packages import check_strategy
 from certlight.callbacks.smoothing import SmoothingCertification
 from certlight.certify.errors import InputError, RunError, first_line
-from certlight.certify.graph.modules import broken_weights
+from certlight.certify.graph.modules import broken_weights, eval_mode
 from certlight.certify.samples import check_range, inputs_and_labels, scaled
 from certlight.certify.settings import Settings
 from certlight.certify.specs.label import check_labels
@@ -24,7 +24,7 @@ from certlight.train.checkpoints import FORMAT, KEY
 from certlight.train.objectives import Gaussian, Objective, Standard
 from certlight.train.regularizers import L1, ReluStability, sparsity
 from certlight.train.schedules import Cosine, Decay
-from certlight.train.step import Epsilon, Step, Term, eval_mode
+from certlight.train.step import Epsilon, Step, Term
 
 
 class Classifier(pl.LightningModule):

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from certlight.certify.bounds.crown import crown_margins
 from certlight.certify.bounds.intervals import interval_margins
 from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import eval_mode
 from certlight.certify.graph.values import Interval
 from certlight.certify.smoothing.noise import make_noise
 from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, Term, at_least, eval_mode, gradient_of, not_negative
+from certlight.train.step import Epsilon, Step, Term, at_least, gradient_of, not_negative
 from certlight.train.threats import Threat
 from certlight.train.warmup import keep_widths, warmup_penalty
 

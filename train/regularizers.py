@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.modules import eval_mode
 from certlight.certify.graph.ops import Op, Relaxation
 from certlight.certify.graph.ops.relu import Lines
 from certlight.certify.graph.values import Form, Interval
 from certlight.train.networks import PrunableReLU
-from certlight.train.step import Epsilon, Step, Term, eval_mode, not_negative, watching
+from certlight.train.step import Epsilon, Step, Term, not_negative, watching
 
 
 class Regularizer(Term):

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certlight.certify.graph.modules import eval_mode
 from certlight.train.objectives import Gaussian, log_mean_softmax, smoothed_ascent
 from certlight.train.schedules import Ramp
-from certlight.train.step import Step, at_least, eval_mode, not_negative
+from certlight.train.step import Step, at_least, not_negative
 
 
 class SmoothMix(Gaussian):

@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import first_run, true_float32
+from certlight.certify.graph.modules import eval_mode, first_run, true_float32
 from certlight.certify.graph.passes import folded
 from certlight.certify.graph.tracer import trace
 from certlight.certify.graph.values import Interval
@@ -173,17 +173,6 @@ def at_least(name: str, value: int, least: int) -> int:
     if value < least:
         raise InputError(f"{name} must be at least {least}, not {value}")
     return value
-
-
-@contextmanager
-def eval_mode(network: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in network.modules()]
-    try:
-        network.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextmanager

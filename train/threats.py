@@ -12,12 +12,13 @@ from torch import Tensor
 
 from certlight.certify.bounds.intervals import interval_bounds, interval_margins
 from certlight.certify.errors import InputError
+from certlight.certify.graph.modules import eval_mode
 from certlight.certify.graph.values import Interval
 from certlight.certify.methods.exact import ExactSettings
 from certlight.certify.regions.geometry import Geometry
 from certlight.certify.regions.patch import Patch
 from certlight.certify.settings import GEOMETRY, Span, whole
-from certlight.train.step import Step, eval_mode, gradient_of
+from certlight.train.step import Step, gradient_of
 
 
 @dataclass(eq=False)

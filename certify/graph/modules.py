@@ -136,14 +136,21 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module's mode is restored after. A model that is in eval mode already costs next to nothing."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        if training:
+            with suppress(NotImplementedError):  # a program from torch.export has its mode built in
+                model.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode and true float32, outside inference mode and without gradients. Everything is restored after."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with suppress(NotImplementedError):  # a program from torch.export has its mode built in
-            model.eval()
-        with torch.inference_mode(False), torch.no_grad(), true_float32(device_of(model)):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with eval_mode(model), torch.inference_mode(False), torch.no_grad(), true_float32(device_of(model)):
+        yield
