@@ -15,9 +15,8 @@ from torch import Tensor
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.ops import Tuning
 
-Splits = tuple[
-    tuple[int, int, bool], ...
-]  # the splits that lead to a leaf: a node, one of its gates, and if that is on
+# Those that lead to a leaf: each is a node, one of its gates, and whether that is on.
+Splits = tuple[tuple[int, int, bool], ...]
 
 
 def step(name: str, **fields: Any) -> bytes:

@@ -138,15 +138,16 @@ def true_float32(device: torch.device) -> Iterator[None]:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Each module's mode is restored after. A model that is in eval mode already costs next to nothing."""
-    training = [module for module in model.modules() if module.training]
+    modes = [(module, module.training) for module in model.modules()]
     try:
-        if training:
+        if any(training for _, training in modes):
             with suppress(NotImplementedError):  # a program from torch.export has its mode built in
                 model.eval()
         yield
     finally:
-        for module in training:
-            module.training = True
+        for module, training in modes:
+            if module.training != training:  # setting a module's attribute is slow
+                module.training = training
 
 
 @contextmanager

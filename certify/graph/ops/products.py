@@ -58,9 +58,8 @@ class Bilinear(Op):
             on_a = on_a + more_a
             on_b = on_b + more_b
             constant = constant - total(more_a * pick(c_a)) - total(more_b * pick(c_b))
-        return [
-            Form(on, tuple(c.shape[1:]), form.owner, form.windows) for on, c in ((on_a, c_a), (on_b, c_b))
-        ], constant
+        forms = [Form(on, tuple(c.shape[1:]), form.owner, form.windows) for on, c in ((on_a, c_a), (on_b, c_b))]
+        return forms, constant
 
     def chosen(self, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
         return tuning.other_than(0.5)

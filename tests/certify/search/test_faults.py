@@ -14,6 +14,7 @@ from torch import nn
 import certlight
 from certlight import InputError, Verifier
 from certlight.certify.graph import programs
+from certlight.certify.graph.modules import eval_mode
 from certlight.certify.results.records import SOLVER_DIED
 from certlight.certify.search import milp, policy
 from certlight.certify.solvers.pool import Pool
@@ -244,3 +245,15 @@ def test_a_problem_past_the_size_limits_is_unknown(verify, monkeypatch, module, 
     record = verify(*case("wide", 0, 0.3, 0.002)[:2], 0.3)
     assert record.verdict == "unknown"
     assert "for the solver" in record.reason
+
+
+def test_a_mode_that_eval_switches_on_is_restored_too():
+    class KeepsDropout(torch.nn.Sequential):
+        def eval(self):
+            super().eval()[0].train()
+            return self
+
+    model = KeepsDropout(torch.nn.Dropout().eval())
+    with eval_mode(model):
+        assert [model.training, model[0].training] == [False, True]
+    assert [model.training, model[0].training] == [True, False]
