@@ -12,7 +12,6 @@ from torch import Tensor
 
 from certlight.certify.graph.graph import Graph, Node
 from certlight.certify.graph.ops import Affine, Conv, Dense, MaxPool, Op, ReLU, Reshape, Scale
-from certlight.certify.graph.values import Shape
 
 
 def fused(layer: Op, then: Op) -> Op | None:
@@ -79,14 +78,12 @@ def _flattens_an_image(op: Op) -> bool:
     return isinstance(op, Reshape) and (len(op.in_shape), len(op.shape)) == (3, 1)
 
 
-def _as_convolution(dense: Dense, image: Shape) -> Conv:
-    """A dense layer on a flattened `image`, as one window that covers it.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _FlattenByPixel(Reshape):
+    """Flattens channels-last images in the order of their memory, and so without a copy."""
 
-    That reads channels-last data without a copy, and oneDNN's convolution is twice as fast as MKL's product on AMD.
-    """
-    weight = dense.weight.reshape(-1, *image).contiguous(memory_format=torch.channels_last)
-    bias = None if dense.bias is None else dense.bias.reshape(-1, 1, 1)
-    return Conv(in_shape=image, shape=(len(weight), 1, 1), weight=weight, bias=bias, stride=(1, 1), padding=(0, 0))
+    def forward(self, *x: Tensor) -> Tensor:
+        return x[0].permute(0, 2, 3, 1).flatten(1)
 
 
 def streamlined(graph: Graph) -> Graph:
@@ -103,9 +100,10 @@ def streamlined(graph: Graph) -> Graph:
         elif isinstance(op, MaxPool) and isinstance(before, ReLU):  # they commute, and pooling leaves less to do
             nodes[source] = Node(op, earlier)
             nodes[i] = Node(replace(before, in_shape=op.shape, shape=op.shape), inputs)
-        elif isinstance(op, Dense) and op.weight.is_cpu and _flattens_an_image(before):
-            nodes[source] = Node(_as_convolution(op, before.in_shape), earlier)
-            nodes[i] = Node(Reshape(in_shape=nodes[source].shape, shape=op.shape), inputs)
+        elif isinstance(op, Dense) and _flattens_an_image(before):
+            flatten = _FlattenByPixel(in_shape=before.in_shape, shape=before.shape)
+            nodes[source] = Node(flatten, earlier)
+            nodes[i] = Node(replace(op, weight=flatten.forward(op.weight.reshape(-1, *before.in_shape))), inputs)
     for i, (op, inputs) in enumerate(nodes):
         if not isinstance(op, ReLU) or uses[source := inputs[0]] > 1:
             continue

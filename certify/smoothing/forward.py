@@ -71,6 +71,7 @@ class Forward:
 
     def _use_graph(self, graph: Graph, x: Tensor) -> int:
         """Returns the size of the widest layer that each noisy input passes through."""
+        graph = passes.folded(graph)
         if self._noise.additive:
             self._head, graph = passes.split_affine(graph)
             self._linear_head = passes.linear_part(self._head)
