@@ -102,7 +102,7 @@ def test_each_shipped_config_runs(config, cli, logged):
     np.savez("data.npz", x=np.random.default_rng(0).random((8, *shape), np.float32), y=np.arange(8))
     for callback in settings["trainer"]["callbacks"]:
         options = callback["init_args"]
-        options |= {"samples": 1, "budget": 0.01} if "budget" in options else {"samples": 1}
+        options |= {"samples": 1, "every_n_epochs": 1} | ({"budget": 0.01} if "budget" in options else {})
         options |= {"radii": [0.01], "n": 20, "n0": 2, "predict_n": 20} if "radii" in options else {}
     options = ["--data", "data.npz", "--data.batch_size", 3, "--data.val_size", 1, "--trainer.max_epochs", 1]
     options += ["--trainer.callbacks", json.dumps(settings["trainer"]["callbacks"]), "--trainer.accelerator", "cpu"]
