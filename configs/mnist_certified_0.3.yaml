@@ -6,19 +6,20 @@ data:
 model:
   network:
     class_path: certlight.CNN
-    init_args: {channels: [16, 32, 64], kernels: [3, 4, 4], strides: [1, 2, 2], hidden: [256], batch_norm: true}
+    # At this radius the first layer learns only thresholds on single pixels, so it can be tiny.
+    init_args: {channels: [4, 32, 64], kernels: [1, 4, 4], strides: [1, 2, 2], hidden: [256], batch_norm: true}
   objective:
     class_path: certlight.IBP
-    init_args: {eps: 0.34, ramp: [0, 7], norm_samples: 48}
+    init_args: {eps: 0.34, ramp: [0, 10], norm_samples: 48}
   optimizer:
     class_path: torch.optim.Adam
-    init_args: {lr: 3e-3}
+    init_args: {lr: 6e-3, betas: [0.9, 0.99]}
   decay:
     class_path: certlight.Cosine
-    init_args: {hold: 0.4}
+    init_args: {hold: 0.2}
 trainer:
-  max_epochs: 26
+  max_epochs: 56
   gradient_clip_val: 10
   callbacks:
     - class_path: certlight.ExactCertification
-      init_args: {eps: 0.3, samples: 100, budget: 2}
+      init_args: {eps: 0.3, samples: 100, budget: 1}

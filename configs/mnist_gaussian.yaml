@@ -16,4 +16,4 @@ trainer:
   max_epochs: 24
   callbacks:
     - class_path: certlight.SmoothingCertification
-      init_args: {sigma: 0.5, radii: [0.5, 1.0], samples: 50, n0: 20, n: 400, predict_n: 30}
+      init_args: {sigma: 0.5, radii: [0.5, 1.0], samples: 50, n0: 20, n: 400, predict_n: 30, every_n_epochs: 2}
