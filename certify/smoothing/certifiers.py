@@ -77,7 +77,8 @@ class _Voting(VoteSettings, Certifier):
 
         for x, y, indices in samples.chunks(max(forward.images, min(forward.batch_size // self.n, MOST_IMAGES))):
             began, streams = time.perf_counter(), [stream()] if self.shared_noise else list(map(stream, indices))
-            poll = Poll(forward, pixels(x, device), streams)
+            forward.confirm(images := pixels(x, device))
+            poll = Poll(forward, images, streams)
             poll.on_draws = self._tell_of
             decisions = self._decide(poll)
             seconds = (time.perf_counter() - began) / len(decisions)
@@ -118,7 +119,7 @@ class Smoothing(SmoothingSettings, _Voting):
     For each image, with probability at least 1 − `alpha` over the noise, it abstains or else g gives the record's
     prediction at every input within the record's radius (open ball, ℓ`norm`). That says nothing about `model`
     itself. The model must treat the images of a batch independently. Except with `noise="discrete"`, the proof
-    takes x + noise to be exact, and the model to be blind to its rounding.
+    takes x + noise to be exact, and the model to be blind to rounding, there and in its own layers.
 
     With `eps_scale`, the noise on each input is times its factor, and the radius is that of δ in x + `eps_scale` · δ.
     With `radius`, a record holds the largest that was proved, and is an abstention if none was. The arguments are

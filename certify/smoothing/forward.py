@@ -27,7 +27,8 @@ class Forward:
     """The logits of `model` on each image plus each draw: `forward(forward.centres(x), forward.offsets(noise))`.
 
     A leading affine layer is applied to images and to noise apart, since W(x + δ) + b = (Wx + b) + Wδ. So noise that
-    is shared passes through it once. A network that is not piecewise linear runs its own forward.
+    is shared passes through it once. Such rewrites round differently, so the network runs its own forward under
+    discrete noise, whose guarantee covers rounding. So does one that is not piecewise linear.
 
     Attributes:
         batch_size: Noisy inputs in one pass.
@@ -35,50 +36,53 @@ class Forward:
             keep coming.
     """
 
-    _tail: Callable[[Tensor], Tensor]
-
     def __init__(
         self, model: nn.Module, x: Tensor, noise: Noise, batch_size: int | None, precision: str, compile: bool = False
     ) -> None:
-        self._noise, self._precision, self._dtype = noise, PRECISIONS[precision], dtype_of(model)
-        delta = noise.draw((1, *x.shape[1:]), x.device, torch.Generator(x.device).manual_seed(0))
-        expected, width = _probe(model, noisy := noise.add(x, delta).to(self._dtype))
+        self._model, self._dtype, self._compile = model, dtype_of(model), compile
+        self._noise, self._precision, self._asked_size = noise, PRECISIONS[precision], batch_size
+        self._delta = noise.draw((1, *x.shape[1:]), x.device, torch.Generator(x.device).manual_seed(0))
+        expected, self._module_width = _probe(model, noisy := noise.add(x, self._delta).to(self._dtype))
         self.classes = expected.shape[1]
         if isinstance(model, GraphModule) and not _close(expected, replay(model, noisy), 1e-3):
             raise InputError("the network is so sensitive to rounding that torch and ONNX Runtime disagree on it")
 
-        self._use_module(model, x)
-        if self._dtype == torch.float32 and (graph := _piecewise_linear(model, x)):
-            with suppress(InputError):
-                graph_width = self._use_graph(graph, x)
-                actual = self._tail(self._inputs(self.centres(x), self.offsets(delta)[None]))
-                if _close(actual, expected, 1e-4):
-                    width = graph_width
-                else:  # the network is so sensitive to rounding that the order of its sums matters
-                    self._use_module(model, x)
-        if compile:
-            self._tail = torch.compile(self._tail, dynamic=True)
+        self._use_module(x)
+        if noise.additive and self._dtype == torch.float32 and (graph := _piecewise_linear(model, x)):
+            try:
+                self._use_graph(graph, x)
+                self.confirm(x)
+            except InputError:
+                self._use_module(x)
 
-        budget = _THREAD_BATCH * torch.get_num_threads() if x.device.type == "cpu" else 4 * chunk_elements(x.device)
-        fitting = budget // max(width, x[0].numel() // 4)  # the noise is read once, so it may outgrow the cache
-        self.batch_size = batch_size or max(8, min(fitting, 2**16))
-        self.images = max(1, min(2**21 // (24 * width), MOST_IMAGES))
+    def confirm(self, x: Tensor) -> None:
+        """Go back to the network's own forward if, under one draw, the rewrites change its logits on images `x`."""
+        if self._rewritten:
+            actual = self._rewritten(self._inputs(self.centres(x), self.offsets(self._delta)[None]))
+            if not _close(actual, self._model(self._noise.add(x, self._delta)), 1e-4):
+                self._use_module(x)
 
-    def _use_module(self, model: nn.Module, x: Tensor) -> None:
-        self._tail = model
+    def _use_module(self, x: Tensor) -> None:
         self._head: Graph | None = None
+        self._rewritten: Graph | None = None
         self._shape, self._channels_last, self._buffer = tuple(x.shape[1:]), False, x.new_empty(0)
+        self._run(self._model, self._module_width, x)
 
-    def _use_graph(self, graph: Graph, x: Tensor) -> int:
-        """Returns the size of the widest layer that each noisy input passes through."""
-        graph = passes.folded(graph)
-        if self._noise.additive:
-            self._head, graph = passes.split_affine(graph)
-            self._linear_head = passes.linear_part(self._head)
+    def _use_graph(self, graph: Graph, x: Tensor) -> None:
+        self._head, graph = passes.split_affine(passes.folded(graph))
+        self._linear_head = passes.linear_part(self._head)
         self._shape = tuple(graph.nodes[0].shape)
         self._channels_last = len(self._shape) == 3
-        self._tail = passes.streamlined(graph)
-        return max(prod(node.shape) for node in graph.nodes)
+        self._rewritten = passes.streamlined(graph)
+        self._run(self._rewritten, max(prod(node.shape) for node in graph.nodes), x)
+
+    def _run(self, tail: Callable[[Tensor], Tensor], width: int, x: Tensor) -> None:
+        """Pass each noisy input through `tail`, in batches that suit `width`, the size of its widest layer."""
+        self._tail = torch.compile(tail, dynamic=True) if self._compile else tail
+        budget = _THREAD_BATCH * torch.get_num_threads() if x.device.type == "cpu" else 4 * chunk_elements(x.device)
+        fitting = budget // max(width, x[0].numel() // 4)  # the noise is read once, so it may outgrow the cache
+        self.batch_size: int = self._asked_size or max(8, min(fitting, 2**16))
+        self.images = max(1, min(2**21 // (24 * width), MOST_IMAGES))
 
     def centres(self, x: Tensor) -> Tensor:
         return self._rows(self._head(x) if self._head else x)
@@ -112,7 +116,9 @@ class Forward:
 
 
 def _close(logits: Tensor, expected: Tensor, share: float) -> bool:
-    return bool((logits - expected).abs().max() <= share * expected.abs().max())
+    """To a `share` of the leading logits, so that a class masked by a huge negative one hides no change."""
+    leading = expected.topk(2).values.abs().max()
+    return bool(((logits - expected).abs() <= share * expected.abs().maximum(leading)).all())
 
 
 def _piecewise_linear(model: nn.Module, x: Tensor) -> Graph | None:

@@ -78,13 +78,27 @@ def test_the_fast_path_computes_the_modules_logits(name, noise, device):
     model, x, noise = network(name).to(device), X.to(device) / 255, make_noise(noise, 0.5)
     with evaluating(model):
         forward = Forward(model, x, noise, None, "32")
-        assert (forward._tail is model) == (name == "gelu")
-        assert (forward._head is None) == (name == "gelu" or noise.name == "discrete")
+        assert (forward._tail is model) == (name == "gelu" or noise.name == "discrete")
         delta = noise.draw((5, 2, 8, 8), x.device, None)
         expected = model(noise.add(x[:, None], delta).flatten(0, 1))
         centres, offsets = forward.centres(x), forward.offsets(delta)[None]
         for _ in range(2):  # in-place layers must not spoil what is reused
             torch.testing.assert_close(forward(centres, offsets), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("noise", ["gaussian", "discrete"])
+@pytest.mark.parametrize(("dark", "classes"), [(0, 2), (2, 2), (600, 2), (0, 3)])
+def test_a_rewrite_that_changes_the_answer_is_dropped_for_any_image(dark, classes, noise):
+    """The bias absorbs the pixel, so class 0 always wins. With batch norm folded, a bright image would get class 1."""
+    layers = nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(16, 1), nn.ReLU(), nn.Linear(1, classes)
+    model = nn.Sequential(*layers).requires_grad_(False)
+    model[0].weight.fill_(1), model[0].bias.fill_(2**26)
+    model[1].running_mean.fill_(2**26), model[1].running_var.fill_(1 - model[1].eps)
+    model[3].weight.fill_(1 / 16), model[3].bias.fill_(-0.5)
+    model[5].weight.zero_()[1] = 100
+    model[5].bias.copy_(torch.tensor([1, 0, -1e9])[:classes])
+    x = torch.cat([torch.zeros(dark, 1, 4, 4), torch.ones(1, 1, 4, 4)])
+    assert {record.prediction for record in Smoothing(0.25, n0=10, n=50, noise=noise)(model, x)} == {0}
 
 
 @pytest.mark.parametrize("shared", [True, False])
