@@ -15,13 +15,15 @@ from certlight.train.cli.main import main as certlight
 def report(run: Path) -> None:
     rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
 
-    def column(name: str) -> list[float]:
-        return [float(row[name]) for row in rows if row[name]]
+    def by_epoch(*names: str) -> list[float]:
+        seconds = [0.0] * (int(rows[-1]["epoch"]) + 1)
+        for row in rows:
+            seconds[int(row["epoch"])] += sum(float(row[name] or 0) for name in names)
+        return seconds
 
-    epochs = column("train/seconds")
     timers = [name for name in rows[0] if name.startswith("val/") and name.endswith("/seconds")]
-    callbacks = [sum(seconds) for seconds in zip(*map(column, timers), strict=True)]
-    print("by epoch:", *(f"{part / whole:.0%}" for part, whole in zip(callbacks, epochs, strict=False)))
+    epochs, callbacks = by_epoch("train/seconds"), by_epoch(*timers)
+    print("by epoch:", *(f"{part / whole:.0%}" for part, whole in zip(callbacks, epochs, strict=True) if whole))
     print(f"{len(epochs)} epochs, {sum(epochs):.0f} s, of which callbacks {sum(callbacks) / sum(epochs):.1%}")
 
 
