@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import rank_zero_warn
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from certlight.callbacks.files import write
@@ -100,6 +101,11 @@ class Certification(Callback):
             if isinstance(callback, watchers.ModelCheckpoint | watchers.EarlyStopping):
                 self._check_monitor(trainer, callback)
         self._prepare(trainer, pl_module)
+        if 0 < (trainer.max_epochs or 0) < self.every_n_epochs:
+            rank_zero_warn(
+                f"{type(self).__name__} will certify nothing, since every_n_epochs is {self.every_n_epochs} and "
+                f"max_epochs is {trainer.max_epochs}"
+            )
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.state.fn != "fit":

@@ -87,6 +87,15 @@ class Classifier(pl.LightningModule):
             group["initial_lr"] = group["lr"]
         return optimizer
 
+    def on_fit_start(self) -> None:
+        epochs = self.trainer.max_epochs or -1
+        for term in self.terms:
+            if isinstance(eps := getattr(term, "eps", None), Epsilon) and 0 < epochs < eps.ramp.end:
+                rank_zero_warn(
+                    f"{type(term).__name__}'s eps will reach only {eps(epochs):.2g} of {eps.full:.2g}, since its ramp "
+                    f"ends at epoch {eps.ramp.end:g} and max_epochs is {epochs}; shorten the ramp, or train for longer"
+                )
+
     def on_train_start(self) -> None:
         self._start_epoch()  # a run that resumes within an epoch skips the next hook
 

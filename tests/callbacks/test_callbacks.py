@@ -212,6 +212,11 @@ def test_matching_periods_skip_epochs(tmp_path, saves, validates):
     assert sorted(path.name for path in (tmp_path / "certificates").glob("epoch*")) == ["epoch_001", "epoch_003"]
 
 
+def test_a_run_that_ends_before_the_first_certification_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="will certify nothing, since every_n_epochs is 2 and max_epochs is 1"):
+        trainer(tmp_path, smoothing(every_n_epochs=2)).fit(Threshold(), loader(), loader())
+
+
 class NoForward(Threshold):
     forward = pl.LightningModule.forward
 

@@ -140,6 +140,13 @@ def test_a_collapse_is_reported_once_with_its_likely_cause(recipe, cli):
     assert error.count("collapsed") == 1 and "the weight of L1, 9, is too high" in error
 
 
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(("epochs", "warnings"), [(2, 1), (3, 0)])
+def test_a_run_that_ends_within_a_ramp_is_reported(recipe, cli, epochs, warnings):
+    error = cli("fit", "-c", recipe, *BRIEF, "--trainer.max_epochs", epochs).err
+    assert error.count("its ramp ends at epoch 3") == warnings
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
