@@ -31,6 +31,10 @@ def _attribute(proto: onnx.AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: _attribute(attribute) for attribute in node.attribute}
+
+
 def opset_of(proto: onnx.ModelProto) -> int:
     return max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=1)
 
@@ -51,7 +55,7 @@ def _declared(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
     signature = _signature(node.op_type)
     known = {name: each.annotation for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY}
     context = {"opset": opset, "outputs": len(node.output)}
-    keywords = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+    keywords = attributes_of(node)
     if unknown := [name for name in keywords if name not in known or name in context]:
         raise UnsupportedError(f"with the attribute {unknown[0]}")
     keywords |= {name: value for name, value in context.items() if name in known}

@@ -13,8 +13,10 @@ from torch import Tensor
 from certlight.certify.errors import UnsupportedError, first_line
 from certlight.certify.graph import onnx_sizes
 from certlight.certify.graph.onnx_functions import DEFINED, body_of, is_local
+from certlight.certify.graph.onnx_integer_kernels import check_default_session
 from certlight.certify.graph.onnx_nodes import Named, Runtime, by_rule, check, compare_with_runtime, tensor_of
 from certlight.certify.graph.onnx_order import needed_nodes
+from certlight.certify.graph.onnx_quantised import Quantisation
 from certlight.certify.graph.rules import OPERATORS, load_rules
 from certlight.certify.graph.rules.onnx_operators import FOLDED
 from certlight.certify.graph.tracer import Refusal, untraced
@@ -29,6 +31,7 @@ def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
     load_rules()
     values = {first: x} | dict(_weights(proto.graph))
     _Reader(proto, batch).run(values, {first})
+    check_default_session(proto)
     return values[proto.graph.output[0].name]
 
 
@@ -51,18 +54,15 @@ class _Reader:
     proto: onnx.ModelProto
     batch: int
     compares: bool = True
+    is_body: bool = False
 
     def run(self, values: Named, varying: set[str]) -> None:
         """Adds the nodes' outputs to `values`, and to `varying` if they depend on the input."""
+        quantisation = Quantisation(self.proto)
         for node in needed_nodes(self.proto.graph):
             what = f"operator {node.op_type}" + (f" (node {node.name!r})" if node.name else "")
-            # A subgraph can read the input without naming it.
-            is_constant = varying.isdisjoint(node.input) and not any(each.HasField("g") for each in node.attribute)
-            is_standard = node.domain in _DOMAINS
-            has_rule = is_standard and node.op_type in OPERATORS
-            folds = is_standard and is_constant and not node.op_type.startswith(_UNFOLDABLE)
-            folds &= not has_rule or node.op_type in FOLDED
-            if not (has_rule or folds or (is_standard and node.op_type in DEFINED) or is_local(node, self.proto)):
+            is_quantised = quantisation.reads(node, varying)
+            if not (is_quantised or _folds(node, varying) or _has_rule(node) or _has_body(node, self.proto)):
                 raise UnsupportedError(f"{what} is not supported by the bounds; replace it, or certify by smoothing")
             if missing := set(node.input) - values.keys() - {""}:
                 raise UnsupportedError(
@@ -70,17 +70,29 @@ class _Reader:
                 )
             onnx_sizes.check_node(node, self.proto, values, varying)
             operands = {name: values[name] for name in node.input if name}
-            read = varying.intersection(_read(node))
             with _refusing(what):
-                if folds:  # such as the arithmetic on shapes that exporters leave in
-                    values |= Runtime(node, self.proto, operands, node.output)(operands)
-                elif has_rule:
-                    values |= self._by_rule(node, operands, read)
-                    varying.update(node.output if read else ())
+                if self.is_body and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+                    raise UnsupportedError("within a function; replace the functions by their nodes (onnx.inliner)")
+                if is_local(node, self.proto) and quantisation.knows(node):
+                    raise UnsupportedError("on quantised values; replace the functions by their nodes (onnx.inliner)")
+                if is_quantised:
+                    values |= quantisation.run(node, operands, varying)
+                    varying.update(node.output)
                 else:
-                    outputs, changing = self._by_body(node, operands, read)
-                    values |= outputs
+                    outputs, changing = self._outputs(node, operands, varying)
+                    values |= quantisation.follow(node, operands, outputs, varying)
                     varying |= changing
+        for output in self.proto.graph.output:
+            quantisation.check_output(output.name)
+
+    def _outputs(self, node: onnx.NodeProto, operands: Named, varying: set[str]) -> tuple[Named, set[str]]:
+        """With those of them that vary."""
+        if _folds(node, varying):  # such as the arithmetic on shapes that exporters leave in
+            return Runtime(node, self.proto, operands, node.output)(operands), set()
+        read = varying.intersection(_read(node))
+        if _has_rule(node):
+            return self._by_rule(node, operands, read), set(node.output if read else ())
+        return self._by_body(node, operands, read)
 
     def _by_rule(self, node: onnx.NodeProto, operands: Named, varying: set[str]) -> Named:
         if node.op_type == "Reshape" and varying and len(node.input) == 2:
@@ -103,7 +115,7 @@ class _Reader:
         def outputs_of(given: Named, compares: bool) -> tuple[Named, set[str]]:
             values = {own: given[name] for own, name in body.inputs.items()}
             changing = {own for own, name in body.inputs.items() if name in varying}
-            replace(self, proto=body.proto, compares=compares).run(values, changing)
+            replace(self, proto=body.proto, compares=compares, is_body=True).run(values, changing)
             outputs = {name: values[own] for own, name in body.outputs.items() if own in values}
             return outputs, {name for own, name in body.outputs.items() if own in changing}
 
@@ -122,6 +134,21 @@ class _Reader:
                 ours = {name: outputs[name] for name in compared}
                 compare_with_runtime(node, self.proto, rule, operands, ours, varying)
         return outputs, changing
+
+
+def _has_rule(node: onnx.NodeProto) -> bool:
+    return node.domain in _DOMAINS and node.op_type in OPERATORS
+
+
+def _has_body(node: onnx.NodeProto, proto: onnx.ModelProto) -> bool:
+    return (node.domain in _DOMAINS and node.op_type in DEFINED) or is_local(node, proto)
+
+
+def _folds(node: onnx.NodeProto, varying: set[str]) -> bool:
+    """Whether ONNX Runtime computes it once, from constants. A subgraph can read the input without naming it."""
+    is_constant = varying.isdisjoint(node.input) and not any(each.HasField("g") for each in node.attribute)
+    may_fold = node.domain in _DOMAINS and not node.op_type.startswith(_UNFOLDABLE)
+    return is_constant and may_fold and (node.op_type in FOLDED or not _has_rule(node))
 
 
 @contextmanager

@@ -192,12 +192,14 @@ def _within(b: Builder, size: Shape, x: Value, limits: torch.iinfo) -> Value:
 def fake_quantize(
     b: Builder, size: Shape, /, input: Value, scale: Any, zero_point: Any, quant_min: int, quant_max: int
 ) -> Value:
-    """Clipping comes first, where it gives the same, since its ReLUs then see no rounding."""
+    """Clipping comes first, where it gives the same. Its lower ReLU can then be a twin of the original network's."""
     scale, zero_point = b.constant(scale), b.constant(zero_point)
     if not (zero_point == zero_point.round()).all():
         raise UnsupportedError("with a zero point that is no whole number")
-    levels = clamp(b, size, b.scale(input, 1 / scale), quant_min - zero_point, quant_max - zero_point)
-    return b.scale(round_(b, size, levels), scale)
+    if not (scale > 0).all():
+        raise UnsupportedError("with a scale that is not positive")
+    clipped = clamp(b, size, input, (quant_min - zero_point) * scale, (quant_max - zero_point) * scale)
+    return b.scale(floor(b, size, b.scale(clipped, 1 / scale, 0.5)), scale)
 
 
 @rule("fake_quantize_per_channel_affine")
