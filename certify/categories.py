@@ -12,7 +12,9 @@ from certlight.certify.settings import whole
 
 def is_at(x: Tensor, places: Tensor) -> Tensor:
     """For whole numbers, exactly 1 where they are equal and exactly 0 elsewhere."""
-    return (1 - (x - places.to(x.dtype)).abs()).relu()
+    distance = x - places.to(x.dtype)
+    # With `abs` in place of the two ReLUs, intervals would reach past 1, and as far as there are places.
+    return (1 - (distance.relu() + (-distance).relu())).relu()
 
 
 class OneHot(nn.Module):

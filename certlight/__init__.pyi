@@ -38,6 +38,7 @@ from .train.lipschitz import Margin as Margin
 from .train.lipschitz import MaxMin as MaxMin
 from .train.module import Classifier as Classifier
 from .train.networks import CNN as CNN
+from .train.networks import CNN5 as CNN5
 from .train.networks import CNN7 as CNN7
 from .train.networks import MLP as MLP
 from .train.networks import LeNet as LeNet
@@ -61,4 +62,6 @@ from .train.regularizers import ReluStability as ReluStability
 from .train.regularizers import WeightPruning as WeightPruning
 from .train.schedules import Cosine as Cosine
 from .train.schedules import Milestones as Milestones
+from .train.schedules import Ramp as Ramp
 from .train.smoothmix import SmoothMix as SmoothMix
+from .train.step import Step as Step

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from certlight.certify.bounds.intervals import interval_bounds, interval_margins
+from certlight.certify.bounds.intervals import margins_of
 from certlight.certify.errors import InputError
-from certlight.certify.graph.values import Interval
-from certlight.train.objectives import MTLIBP
+from certlight.train.objectives import MTLIBP, Robust
+from certlight.train.schedules import Number
 from certlight.train.step import Step
+from certlight.train.threats import Threat
 
 
 class CCIBP(MTLIBP):
@@ -18,13 +18,13 @@ class CCIBP(MTLIBP):
 
     name = "cc_ibp"
 
-    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
-        logits = step.forward(self.pgd.attack(step)).float()  # first, so that the bounds use its batch statistics
-        adversarial_margins = logits.gather(1, step.y[:, None]) - logits
-        bounds = self._bounds(step, share)
-        with step.float32():
-            margins = torch.lerp(adversarial_margins, interval_margins(step.graph, bounds, step.y), self.alpha)
-            return F.cross_entropy(-margins, step.y), bounds
+    def _robust_loss(self, step: Step, share: Number) -> Robust:
+        attacked = self.pgd.attack(step)
+        logits = step.forward(attacked).float()
+        adversarial_margins = margins_of(logits, step.y)
+        around, _ = self.reach.around(step, share, attacked)
+        margins = torch.lerp(adversarial_margins, step.margins(around, statistics=attacked), self.alpha)
+        return Robust(F.cross_entropy(-margins, step.y), around, attacked)
 
 
 class SABR(MTLIBP):
@@ -37,16 +37,14 @@ class SABR(MTLIBP):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.threat:
+        if isinstance(self.reach, Threat):
             raise InputError("SABR shrinks an ℓ∞ box, so it takes eps and no region; use MTLIBP or CCIBP")
 
-    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
-        assert self.eps
-        lower, upper = step.box(share * self.eps.full)
+    def _robust_loss(self, step: Step, share: Number) -> Robust:
+        around, _ = self.reach.around(step, share)
+        lower, upper = step.box(around)
         radius = self.alpha * (upper - lower) / 2
         centre = self.pgd.attack(step).float().clamp(lower + radius, upper - radius)
-        step.inputs = centre.to(step.x.dtype)  # the graph takes batch norm's statistics from these
-        graph = step.graph
-        with step.float32():
-            bounds = interval_bounds(graph, Interval(centre - radius, centre + radius))
-            return F.cross_entropy(-interval_margins(graph, bounds, step.y), step.y), bounds
+        small = centre - radius, centre + radius
+        step.inputs = centre.to(step.x.dtype)
+        return Robust(F.cross_entropy(-step.margins(small, statistics=step.inputs), step.y), small, step.inputs)

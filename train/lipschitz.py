@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from certlight.certify.errors import InputError
 from certlight.train.networks import Network
 from certlight.train.objectives import Objective
-from certlight.train.schedules import Ramp
+from certlight.train.schedules import Ramp, no_less_than
 from certlight.train.step import Step, not_negative
 
 
@@ -42,13 +42,15 @@ class Bounded(Network):
             raise InputError(f"MaxMin sorts pairs, so channels and hidden must be even; got {list(widths)}")
         self._std = kwargs.get("std") or [1.0]
 
-    def margin_constants(self, scale: Tensor | float = 1.0) -> Tensor:
-        """At [y, t], the Lipschitz constant that logit y minus logit t has by construction.
+    def margin_constants(self, y: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        """At [i, t], the Lipschitz constant that logit y[i] minus logit t has by construction.
 
         Distances between inputs are in units of `scale`, which has a factor for each input or each channel.
         """
         rows = self.layers[-1].get_parameter("weight").float()
-        return self._input_gain(scale) * torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+        if len(y) < len(rows):
+            return self._input_gain(scale) * _distances(rows[y], rows)
+        return self._input_gain(scale) * _distances(rows, rows)[y]
 
     def _input_gain(self, scale: Tensor | float) -> Tensor | float:
         """The most that a distance grows from those units to the normalised input."""
@@ -56,6 +58,10 @@ class Bounded(Network):
             return scale / min(self._std)
         by_channel = (-1, *[1] * (len(self._input_shape) - 1))
         return (scale / scale.new_tensor(self._std).view(by_channel)).max()
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
 
 
 class LipschitzNet(Bounded):
@@ -133,13 +139,12 @@ class Margin(Objective):
         assert isinstance(step.network, Bounded)
         logits = step.forward(step.x).float()
         label = step.y[:, None]
-        with step.float32():
-            margins = logits.gather(1, label) - logits
-            radii = margins / step.network.margin_constants(step.scale)[step.y].clamp(min=1e-12)
-            shortfall = (self.eps - radii).scatter(1, label, 0)
-            # With 0 at the label, the cross-entropy is ln(1 + Σ exp(shortfall / T)).
-            losses = self.temperature * F.cross_entropy(shortfall / self.temperature, step.y, reduction="none")
-            inverse_cap = self.ramp(step.epoch) / self.cap if self.cap else 0
-            if inverse_cap:
-                losses = -torch.expm1(-inverse_cap * losses) / inverse_cap
+        margins = logits.gather(1, label) - logits
+        radii = margins / step.network.margin_constants(step.y, step.scale).clamp(min=1e-12)
+        shortfall = (self.eps - radii).scatter(1, label, 0)
+        # With 0 at the label, the cross-entropy is ln(1 + Σ exp(shortfall / T)).
+        losses = self.temperature * F.cross_entropy(shortfall / self.temperature, step.y, reduction="none")
+        if self.cap is None:
             return losses.mean()
+        inverse_cap = no_less_than(self.ramp(step.epoch) / self.cap, 1e-12)  # which is as good as no cap
+        return (-torch.expm1(-inverse_cap * losses) / inverse_cap).mean()

@@ -113,7 +113,7 @@ class Classifier(pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         epoch = self.current_epoch + batch_idx / self.trainer.num_training_batches
         step = Step(self.network, *self._unpack(batch), epoch, self._domain)
-        schedules = {"train/lr": self._set_learning_rate(epoch)}
+        schedules: dict[str, Any] = {"train/lr": self._set_learning_rate(epoch)}
         losses = {}
         total = torch.zeros((), device=self.device)
         for name, term in zip(self._term_names, self.terms, strict=True):

@@ -183,6 +183,16 @@ class CNN(Network):
         self._add_dense(hidden, batch_norm)
 
 
+class CNN5(CNN):
+    """The 5-layer CNN with batch norm that CTRAIN trains, for about a fifth of `CNN7`'s work."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        channels = (64, 64, 128)
+        kernels = (3, 4, 4)
+        strides = (1, 2, 2)
+        super().__init__(channels, kernels, strides, hidden=(512,), batch_norm=True, **kwargs)
+
+
 class CNN7(CNN):
     """The 7-layer CNN with batch norm of Shi et al. (2021)."""
 

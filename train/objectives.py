@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from certlight.certify.bounds.crown import crown_margins
-from certlight.certify.bounds.intervals import interval_margins
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import eval_mode
-from certlight.certify.graph.values import Interval
 from certlight.certify.smoothing.noise import make_noise
-from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, Term, at_least, gradient_of, not_negative
-from certlight.train.threats import Threat
+from certlight.train.reach import reach_of
+from certlight.train.schedules import Number, Ramp, is_zero, no_less_than
+from certlight.train.step import Around, Epsilon, Step, Term, at_least, gradient_of, not_negative
 from certlight.train.warmup import ibp_initialise, warmup_penalty
 
 
@@ -114,14 +111,15 @@ class SmoothAdv(Gaussian):
         """PGD in the ℓ2 ball. `delta` is in units of `step.scale`, in which the ball is round."""
         radius = self.radius * self.ramp(step.epoch)
         x = step.x
-        if not radius:
+        if is_zero(radius):
             return x
         divisor = torch.as_tensor(step.scale).clamp(min=1e-30)  # a scale of 0 fixes an input
         with eval_mode(step.network):
             for _ in range(self.steps):
                 direction = smoothed_ascent(step, x, noise)
                 delta = (x - step.x) / divisor + 2 * radius / self.steps * direction
-                x = (step.x + step.scale * delta.renorm(2, 0, radius)).to(step.x.dtype)
+                length = delta.flatten(1).norm(dim=1).view(-1, *[1] * (x.dim() - 1))
+                x = (step.x + step.scale * delta * (radius / (length + 1e-7)).clamp(max=1)).to(step.x.dtype)
                 if step.limits:
                     x = x.clamp(*step.limits)
         return x
@@ -137,6 +135,7 @@ class PGD(Objective):
         step_size: The length of a step, as a share of the radius; by default 2.5 / steps.
         weight: Its factor in the loss.
         region: In place of `eps`, a rotation, a shift, a scale or a patch, such as {rotate: [-30, 30]}.
+        change: In place of `eps`, how each input of a table's row may move, as for `Verifier`. All else is fixed.
     """
 
     def __init__(
@@ -147,9 +146,12 @@ class PGD(Objective):
         step_size: float | None = None,
         weight: float = 1.0,
         region: dict[str, Any] | None = None,
+        change: list[Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.eps, self.threat = _eps_or_threat(eps, ramp, region)
+        self.reach = reach_of(eps, region, change)
+        self.ramp = Ramp(ramp)
+        self.eps = None if eps is None else Epsilon(eps, ramp)
         self.steps = at_least("steps", steps, 1)
         self.step_size = 2.5 / steps if step_size is None else not_negative("step_size", step_size)
 
@@ -157,19 +159,15 @@ class PGD(Objective):
         return F.cross_entropy(step.forward(self.attack(step)), step.y)
 
     def attack(self, step: Step) -> Tensor:
-        """The adversarial inputs. The network runs in eval mode, so batch norm's statistics stay as they are."""
-        if self.threat:
-            return self.threat.attack(step, self.steps, self.step_size / 2)
-        assert self.eps
-        if not (eps := self.eps(step.epoch)):
-            return step.x
-        box = step.box(eps).to(step.x.dtype)
-        x = torch.lerp(*box, torch.rand_like(step.x))
-        with eval_mode(step.network):
-            for _ in range(self.steps):
-                gradient = gradient_of(lambda x: F.cross_entropy(step.network(x), step.y, reduction="sum"), x)
-                x = x.add(gradient.sign().mul_(step.scale), alpha=self.step_size * eps).clamp_(*box)
-        return x
+        return self.reach.attack(step, self.ramp(step.epoch), self.steps, self.step_size)
+
+
+class Robust(NamedTuple):
+    """A loss on bounds, the radius or box that they cover, and the inputs that batch norm went by."""
+
+    loss: Tensor
+    around: Around
+    statistics: Tensor | None
 
 
 class IBP(Objective):
@@ -184,6 +182,8 @@ class IBP(Objective):
         region: In place of `eps`, a rotation, a shift, a scale or a patch. Its cells grow along the ramp.
         norm_samples: Take batch norm's statistics from so many images of each device's batch, which saves up to a
             third of a step. By default they come from all.
+        change: In place of `eps`, how each input of a table's row may move, as for `Verifier`. The moves grow along
+            the ramp.
     """
 
     def __init__(
@@ -195,10 +195,12 @@ class IBP(Objective):
         weight: float = 1.0,
         region: dict[str, Any] | None = None,
         norm_samples: int | None = None,
+        change: list[Any] | None = None,
     ) -> None:
         super().__init__(weight)
         self.norm_samples = None if norm_samples is None else at_least("norm_samples", norm_samples, 2)
-        self.eps, self.threat = _eps_or_threat(eps, ramp, region)
+        self.reach = reach_of(eps, region, change)
+        self.eps = None if eps is None else Epsilon(eps, ramp)
         self.ramp = Ramp(ramp)
         self.warmup = not_negative("warmup", warmup)
         self.init = init
@@ -210,41 +212,32 @@ class IBP(Objective):
     def loss(self, step: Step) -> Tensor:
         share = self.ramp(step.epoch)
         warmup_weight = self.warmup * (1 - share)
-        if warmup_weight:
-            share = max(share, 1e-3)  # the penalties compare widths, so the box must have one
-        if self.norm_samples:
-            step.estimate_statistics(self.norm_samples)
-        loss, bounds = self._robust_loss(step, share)
-        if warmup_weight:
-            return loss + warmup_weight * warmup_penalty(step, bounds[0])
-        return loss
+        if self.warmup:
+            share = no_less_than(share, 1e-3)  # the penalties compare widths, so the box must have one
+        loss, around, statistics = self._robust_loss(step, share)
+        if not self.warmup or is_zero(warmup_weight):
+            return loss
+        return loss + warmup_weight * warmup_penalty(step, around, statistics)
 
-    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
-        """The loss at this `share` of the full radius, or of a region's full cell, and the bounds that gave it."""
-        bounds = self._bounds(step, share)
-        with step.float32():
-            return F.cross_entropy(-self._margins(step, bounds), step.y), bounds
+    def _robust_loss(self, step: Step, share: Number) -> Robust:
+        """The loss at this `share` of the full size."""
+        around, statistics = self.reach.around(step, share, step.x[: self.norm_samples] if self.norm_samples else None)
+        return Robust(F.cross_entropy(-self._margins(step, around, statistics), step.y), around, statistics)
 
-    def _bounds(self, step: Step, share: float) -> list[Interval]:
-        if self.threat:
-            return self.threat.bounds(step, share)
-        assert self.eps
-        return step.bounds(share * self.eps.full)
-
-    def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
-        """Lower bounds on the label's logit minus each class's. Negated, they are the worst-case logits."""
-        return interval_margins(step.graph, bounds, step.y)
+    def _margins(self, step: Step, around: Around, statistics: Tensor | None) -> Tensor:
+        return step.margins(around, statistics=statistics)
 
 
 class CrownIBP(IBP):
     """CROWN-IBP: a mixture of CROWN's and IBP's margins, which moves to IBP's along the ramp (Zhang et al. 2020)."""
 
-    def _margins(self, step: Step, bounds: list[Interval]) -> Tensor:
-        margins = super()._margins(step, bounds)
-        ibp_share = self.ramp(step.epoch)
-        if 0 < ibp_share < 1:
-            return torch.lerp(crown_margins(step.graph, bounds, step.y), margins, ibp_share)
-        return margins
+    def _margins(self, step: Step, around: Around, statistics: Tensor | None) -> Tensor:
+        margins = step.margins(around, statistics=statistics)
+        share = self.ramp(step.epoch)
+        crown_share = (share > 0) * (1 - share)  # before the ramp, the box is too small for CROWN to matter
+        if is_zero(crown_share):
+            return margins
+        return torch.lerp(margins, step.margins(around, "crown", statistics=statistics), crown_share)
 
 
 class MTLIBP(IBP):
@@ -261,6 +254,7 @@ class MTLIBP(IBP):
         init: As for `IBP`.
         weight: Its factor in the loss.
         region: As for `IBP`. The bounds then cover the cell at which the attack ended.
+        change: As for `IBP`.
     """
 
     name = "mtl_ibp"
@@ -277,29 +271,22 @@ class MTLIBP(IBP):
         init: bool = True,
         weight: float = 1.0,
         region: dict[str, Any] | None = None,
+        change: list[Any] | None = None,
     ) -> None:
-        super().__init__(eps, ramp, warmup, init, weight, region)
+        super().__init__(eps, ramp, warmup, init, weight, region, change=change)
         if alpha is None or not 0 <= alpha <= 1:
             raise InputError(f"alpha is the share of the IBP loss, from 0 to 1; got {alpha}")
         self.alpha = alpha
-        self.pgd = PGD(eps if attack_eps is None else attack_eps, ramp, steps, step_size, region=region)
-        self.pgd.threat = self.threat  # the same object, so that the bounds find where the attack ended
+        self.pgd = PGD(eps if attack_eps is None else attack_eps, ramp, steps, step_size, region=region, change=change)
+        if attack_eps is None:
+            self.pgd.reach = self.reach  # the same object, so that a region's bounds find where the attack ended
 
-    def _robust_loss(self, step: Step, share: float) -> tuple[Tensor, list[Interval]]:
-        adversarial = self.pgd.loss(step)  # first, so that the bounds use its batch statistics
-        verified, bounds = super()._robust_loss(step, share)
-        return (1 - self.alpha) * adversarial + self.alpha * verified, bounds
-
-
-def _eps_or_threat(
-    eps: float | None, ramp: Sequence[float], region: dict[str, Any] | None
-) -> tuple[Epsilon | None, Threat | None]:
-    """Exactly one of the two is None."""
-    if eps is not None and region is None:
-        return Epsilon(eps, ramp), None
-    if eps is None and region is not None:
-        return None, Threat.of(region)
-    raise InputError("give either eps or a region, such as {rotate: [-30, 30]}; a region may have an eps of its own")
+    def _robust_loss(self, step: Step, share: Number) -> Robust:
+        attacked = self.pgd.attack(step)
+        adversarial = F.cross_entropy(step.forward(attacked), step.y)
+        around, _ = self.reach.around(step, share, attacked)
+        verified = F.cross_entropy(-step.margins(around, statistics=attacked), step.y)
+        return Robust((1 - self.alpha) * adversarial + self.alpha * verified, around, attacked)
 
 
 def smoothed_ascent(step: Step, x: Tensor, noise: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from certlight.certify.graph.ops import Op, Relaxation
 from certlight.certify.graph.ops.relu import Lines
 from certlight.certify.graph.values import Form, Interval
 from certlight.train.networks import PrunableReLU
+from certlight.train.reach import reach_of
+from certlight.train.schedules import Ramp
 from certlight.train.step import Epsilon, Step, Term, at_least, not_negative, watching
 
 
@@ -75,23 +78,38 @@ class ReluStability(Regularizer):
         tight: Use Xiao et al.'s improved interval arithmetic, which multiplies through the ReLUs that are surely on.
             This costs many times more than plain intervals.
         samples: Bound only so many images of each device's batch.
+        change: In place of `eps`, how each input of a table's row may move, as for `Verifier`.
     """
 
     def __init__(
-        self, weight: float, eps: float, ramp: Sequence[float] = (0, 0), tight: bool = False, samples: int | None = None
+        self,
+        weight: float,
+        eps: float | None = None,
+        ramp: Sequence[float] = (0, 0),
+        tight: bool = False,
+        samples: int | None = None,
+        change: list[Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.eps = Epsilon(eps, ramp)
+        if (eps is None) == (change is None):
+            raise InputError("ReluStability takes either eps or, for a table, change")
+        self.reach = reach_of(eps, None, change)
+        self.ramp = Ramp(ramp)
+        self.eps = None if eps is None else Epsilon(eps, ramp)
         self.tight = tight
         self.samples = None if samples is None else at_least("samples", samples, 1)
 
     def loss(self, step: Step) -> Tensor:
-        eps = self.eps(step.epoch)
-        graph = step.graph  # outside `float32`, since it may run the network
-        with step.float32():
-            bounds = tight_bounds(graph, step.box(eps, self.samples)) if self.tight else step.bounds(eps, self.samples)
-            sums = (torch.tanh(1 + bounds[node].lower * bounds[node].upper).sum() for node in step.relu_inputs())
-            return -sum(sums, bounds[0].lower.new_zeros(())) / len(bounds[0].lower)
+        around, _ = self.reach.around(step, self.ramp(step.epoch))
+        if self.samples:
+            around = step.box(around).take(slice(self.samples))
+        if self.tight:
+            bounds = tight_bounds(step.graph(), step.box(around))
+            layers = [bounds[inputs[0]] for op, inputs in step.graph().nodes if op.splits and op.encodable]
+        else:
+            layers = step.hidden(around)
+        means = (torch.tanh(1 + lower * upper).sum() / len(lower) for lower, upper in layers)
+        return -sum(means, step.x.new_zeros((), dtype=torch.float32))
 
 
 class _ThroughActive(Crown):

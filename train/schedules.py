@@ -7,28 +7,45 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from certlight.certify.errors import InputError
+
+Number = float | Tensor  # what moves with the run is a tensor in a compiled step, so that its value is not built in
+
+
+def is_zero(value: Number) -> bool:
+    """Whether work that this is a factor on can be skipped. A tensor is not asked, since that waits for the device."""
+    return not isinstance(value, Tensor) and value == 0
+
+
+def no_less_than(value: Number, least: float) -> Number:
+    return value.clamp(min=least) if isinstance(value, Tensor) else max(value, least)
 
 
 class Ramp:
-    """Rises from 0 to 1 between two epochs: as a fourth power for the first quarter, then linearly (Xu et al. 2020)."""
+    """Rises from 0 to 1 between two epochs: as a fourth power for the first quarter, then linearly (Xu et al. 2020).
+
+    Args:
+        epochs: The epochs, counted from 0, at whose starts it leaves 0 and reaches 1.
+    """
 
     def __init__(self, epochs: Sequence[float]) -> None:
         if len(epochs) != 2 or not 0 <= epochs[0] <= epochs[1]:
             raise InputError(f"a ramp is [first epoch, last epoch], such as [1, 10]; got {list(epochs)}")
         self.start, self.end = epochs
 
-    def __call__(self, epoch: float) -> float:
-        if epoch >= self.end:
-            return 1.0
-        if epoch <= self.start:
-            return 0.0
-        t = (epoch - self.start) / (self.end - self.start)
+    def __call__(self, epoch: Number) -> Number:
+        """Its value at `epoch`, such as `step.epoch`. A number gives a number, and a tensor a tensor."""
+        if self.start == self.end:
+            return 1.0 * (epoch >= self.end)
+        left = no_less_than(self.end - epoch, 0) / (self.end - self.start)
+        done = no_less_than(1 - left, 0)
         knee = 0.25  # where the two pieces meet
         height = knee / (4 - 3 * knee)  # at which they have the same slope there
-        if t < knee:
-            return height * (t / knee) ** 4
-        return height + (1 - height) * (t - knee) / (1 - knee)
+        curve = height * (done / knee) ** 4
+        line = 1 - (1 - height) * left / (1 - knee)
+        return (done < knee) * curve + (done >= knee) * line
 
 
 class Decay(ABC):

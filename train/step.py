@@ -3,42 +3,66 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from certlight.certify.bounds.intervals import interval_bounds
+from certlight.certify.bounds.crown import crown_margins
+from certlight.certify.bounds.intervals import interval_bounds, interval_margins
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import eval_mode, first_run, true_float32
-from certlight.certify.graph.passes import folded
-from certlight.certify.graph.tracer import trace
+from certlight.certify.graph.modules import eval_mode, first_run
 from certlight.certify.graph.values import Interval
 from certlight.certify.samples import check_range, per_input, scaled
 from certlight.certify.settings import PIXELS, Settings
 from certlight.certify.specs.label import check_labels, class_numbers
-from certlight.train.schedules import Ramp
+from certlight.train.schedules import Number, Ramp, is_zero
 from certlight.train.statistics import batch_statistics
+from certlight.train.tracing import TracedNetwork, traced
+
+Around = float | Tensor | tuple[Tensor, Tensor]  # a radius, or the two ends of a box
+
+
+@dataclass
+class _Normalised:
+    """What a step has computed with batch norm's statistics of one batch of `inputs`, or with the running ones."""
+
+    inputs: Tensor | None
+    norm_inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
+    spare_logits: Tensor | None = None  # of a pass that was run for bounds, until a `forward` takes them
+    graph: Graph | None = None
+    bounds: list[tuple[Around, list[Interval]]] = field(default_factory=list)
 
 
 class Step:
-    """A network and a batch, with inputs `x` and labels `y`. Bounds are computed once, however many terms ask.
+    """A network and a batch, as the `loss` of an `Objective` or a `Regularizer` gets them.
+
+    Its methods take `eps`, which is an ℓ∞ radius around `x`, or else a box as a pair of tensors shaped like `x`. Bounds
+    are differentiable, and are computed once, however many terms ask. They ignore rounding, and are no certificates.
+
+    In the bounds, batch norm goes by the mean and variance of the inputs that are given as `statistics`, by default
+    `x`. Those take a forward pass, which is shared with a `forward` of the very same tensor, before or after.
+
+    Args:
+        network: It turns `x` into logits.
+        x: The inputs.
+        y: Their classes.
+        epoch: The position in the run, such as 2.5 in the middle of the third epoch. In a compiled step it is a tensor.
+        domain: Settings with `range` and `eps_scale`, such as a `Verifier`. By default inputs lie in [0, 1].
 
     Attributes:
-        epoch: The position in the run, such as 2.5 in the middle of the third epoch.
-        inputs: What the objective trained on: `x`, or its noisy or adversarial copies.
+        inputs: What the latest `forward` was given, or `x`.
         limits: The lowest and the highest value of an input, or None.
         scale: The factor on ε and σ for each input, from `eps_scale`.
-        points: For each `Threat` that was attacked, the parameters (such as angles) at which the attack ended.
     """
 
     def __init__(
-        self, network: nn.Module, x: Tensor, y: Tensor, epoch: float = 0.0, domain: Settings | None = None
+        self, network: nn.Module, x: Tensor, y: Tensor, epoch: Number = 0.0, domain: Settings | None = None
     ) -> None:
         self.network = network
         self.x = x
@@ -46,68 +70,168 @@ class Step:
         self.epoch = epoch
         self.inputs = x
         self.limits = domain.limits if domain else PIXELS
-        self.scale: Tensor | float = 1.0
+        self.scale: Number = 1.0
         if domain and domain.eps_scale is not None:
             self.scale = per_input("eps_scale", domain.eps_scale, x, torch.float32)
-        self.points: dict[object, Tensor] = {}
-        self._bounds: dict[tuple[float, int | None], list[Interval]] = {}
-        self._batch_norm_names: dict[nn.Module, str] = {
-            layer: name for name, layer in network.named_modules() if isinstance(layer, _BatchNorm) and layer.training
+        self.points: dict[object, Tensor] = {}  # for each `Threat`, the parameters at which its attack ended
+        self.traced: TracedNetwork | None = None
+        self._norms = {
+            name: layer for name, layer in network.named_modules() if isinstance(layer, _BatchNorm) and layer.training
         }
-        self._batch_norm_inputs: dict[nn.Module, Tensor] = {}  # of the latest forward pass
+        self._has_gradients = torch.is_grad_enabled()
+        self._normalised = [_Normalised(None)]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """The logits for `inputs`. These become `self.inputs`, and give batch norm its statistics in the bounds."""
+        """The logits for `inputs`, which become `self.inputs`."""
         self.inputs = inputs
-        return self._run(inputs)
-
-    def estimate_statistics(self, samples: int) -> None:
-        """Take batch norm's statistics from the first `samples` of `x`, unless a forward pass has given some."""
-        if self._lacks_statistics():
-            self._run(self.x[:samples])
-
-    def _run(self, inputs: Tensor) -> Tensor:
-        """Run the network, and keep the input of each batch norm."""
-        with watching(list(self._batch_norm_names), self._batch_norm_inputs.__setitem__):
+        if not self._norms_train() or torch.is_grad_enabled() != self._has_gradients:
             return self.network(inputs)
+        known = self._entry(inputs)
+        if (logits := known.spare_logits) is not None:
+            known.spare_logits = None
+            return logits
+        return self.network(inputs) if known.norm_inputs else self._run(known)
 
-    def _lacks_statistics(self) -> bool:
-        return bool(self._batch_norm_names) and not self._batch_norm_inputs
+    def box(self, eps: Around) -> Interval:
+        """The `lower` and `upper` ends of the inputs within `eps` of `x`, times any `eps_scale` and inside `range`."""
+        if isinstance(eps, tuple):
+            return Interval(*eps).to(torch.float32)
+        return Interval.around(self.x.float(), eps * self.scale, self.limits)
 
-    @cached_property
-    def graph(self) -> Graph:
-        """The verifier's graph, in float32 and differentiable. Batch norm uses the statistics of `inputs`."""
-        if self._lacks_statistics():
-            self.forward(self.inputs)
-        statistics: dict[str, Tensor] = {}
-        for layer, x in self._batch_norm_inputs.items():
-            # Gradients must flow through these, or bounds could be shrunk by a scaling that batch norm undoes.
-            mean, variance = batch_statistics(x.float(), layer)
-            name = self._batch_norm_names[layer]
-            statistics[f"{name}.running_mean"] = mean
-            statistics[f"{name}.running_var"] = variance
+    def attack(
+        self,
+        eps: Around,
+        steps: int = 8,
+        step_size: float | None = None,
+        *,
+        loss: Callable[[Tensor], Tensor] | None = None,
+        whole: Tensor | None = None,
+    ) -> Tensor:
+        """The inputs at which PGD ends, from a random start. The network runs in eval mode, and keeps no trace of it.
+
+        Args:
+            eps: A radius or a box.
+            steps: The number of steps.
+            step_size: The length of a step, as a share of the radius or of half the box; by default 2.5 / steps.
+            loss: From the logits to the one number that the attack raises; by default the cross-entropy.
+            whole: A mask of the inputs that take only whole numbers.
+        """
+        at_least("steps", steps, 1)
+        if not isinstance(eps, tuple) and is_zero(eps):
+            return self.x
+        lower, upper = (end.detach() for end in self.box(eps))
+        radius = (upper - lower) / 2 if isinstance(eps, tuple) else eps * self.scale
+        length = radius * (2.5 / steps if step_size is None else step_size)
+        shares = torch.rand_like(self.x, dtype=torch.float32)
+        x = torch.lerp(lower, upper, shares)
+        if whole is not None:
+            lower = torch.where(whole, lower.ceil(), lower)
+            upper = torch.where(whole, upper.floor(), upper)
+            length = torch.where(whole, (x.new_ones(()) * length).ceil(), length)
+            x = torch.where(whole, torch.lerp(lower, upper + 1, shares).floor().minimum(upper), x)
+
+        def raised(x: Tensor) -> Tensor:
+            logits = self.network(x.to(self.x.dtype))
+            return loss(logits) if loss else F.cross_entropy(logits, self.y, reduction="sum")
+
         with eval_mode(self.network):
-            return folded(trace(lambda x: functional_call(self.network, statistics, x), self.x, torch.float32))
+            for _ in range(steps):
+                x = (x + gradient_of(raised, x).sign().mul_(length)).clamp_(lower, upper)
+        return x.detach().to(self.x.dtype)
 
-    def box(self, eps: float, samples: int | None = None) -> Interval:
-        """The inputs within `eps` of the first `samples` of `x`."""
-        return Interval.around(self.x[:samples].float(), eps * self.scale, self.limits)
+    def margins(
+        self, eps: Around, method: Literal["ibp", "crown"] = "ibp", *, statistics: Tensor | None = None
+    ) -> Tensor:
+        """Lower bounds on the label's logit minus each class's, which are 0 at the label.
 
-    def bounds(self, eps: float, samples: int | None = None) -> list[Interval]:
-        """Interval bounds on each node of `graph`, for the inputs in that `box`."""
-        if (eps, samples) not in self._bounds:
-            graph = self.graph
-            with self.float32():
-                self._bounds[eps, samples] = interval_bounds(graph, self.box(eps, samples))
-        return self._bounds[eps, samples]
+        Negated, they are the worst-case logits. They are tighter than differences of `outputs`.
 
-    def relu_inputs(self) -> list[int]:
-        """The positions in `bounds` of the ReLUs' pre-activations."""
-        return [node.inputs[0] for node in self.graph.nodes if node.op.splits and node.op.encodable]
+        Args:
+            eps: A radius or a box.
+            method: Intervals, or CROWN's linear bounds on the hidden layers' intervals, as in CROWN-IBP.
+            statistics: The inputs that batch norm goes by.
+        """
+        if method not in ("ibp", "crown"):
+            raise InputError(f"method is ibp or crown, not {method}")
+        margins = interval_margins if method == "ibp" else crown_margins
+        return margins(self.graph(statistics), self.bounds(eps, statistics=statistics), self.y)
 
-    def float32(self) -> AbstractContextManager[None]:
-        """A context without autocast and TF32. A bound is a small difference of large numbers, which they lose."""
-        return true_float32(self.x.device)
+    def outputs(self, eps: Around, *, statistics: Tensor | None = None) -> Interval:
+        """Interval bounds on the network's outputs, as `lower` and `upper` of shape (samples, outputs)."""
+        return self.bounds(eps, statistics=statistics)[-1]
+
+    def hidden(self, eps: Around, *, statistics: Tensor | None = None) -> list[Interval]:
+        """Interval bounds on the inputs of each layer of ReLUs, in the network's order."""
+        bounds = self.bounds(eps, statistics=statistics)
+        return [bounds[inputs[0]] for op, inputs in self.graph(statistics).nodes if op.splits and op.encodable]
+
+    def layer_inputs(self, eps: Around, *, statistics: Tensor | None = None) -> list[Interval]:
+        """Interval bounds on the inputs of each dense layer and convolution. The first follows any normalisation."""
+        bounds = self.bounds(eps, statistics=statistics)
+        return [bounds[inputs[0]] for op, inputs in self.graph(statistics).nodes if op.matrix_product]
+
+    def bounds(self, eps: Around, *, statistics: Tensor | None = None) -> list[Interval]:
+        """Interval bounds after each operation. The first is the box, and the last is `outputs`."""
+        graph = self.graph(statistics)
+        known = self._statistics_of(statistics).bounds
+        for around, bounds in known:
+            if _is_same(around, eps):
+                return bounds
+        bounds = interval_bounds(graph, self.box(eps))
+        if torch.is_grad_enabled() == self._has_gradients:
+            known.append((eps, bounds))
+        return bounds
+
+    def graph(self, statistics: Tensor | None = None) -> Graph:
+        """The verifier's graph, in float32 and with the present weights."""
+        known = self._statistics_of(statistics)
+        if known.graph is None:
+            self.traced = self.traced or traced(self.network, self.x)
+            with torch.set_grad_enabled(self._has_gradients):
+                known.graph = self.traced.graph(self.network, self._moments(known))
+        return known.graph
+
+    def _norms_train(self) -> bool:
+        return any(layer.training for layer in self._norms.values())
+
+    def _statistics_of(self, inputs: Tensor | None) -> _Normalised:
+        if not self._norms_train():
+            return self._entry(None)
+        return self._entry(self.x if inputs is None else inputs)
+
+    def _entry(self, inputs: Tensor | None) -> _Normalised:
+        for known in self._normalised:
+            if known.inputs is inputs:
+                return known
+        self._normalised.append(_Normalised(inputs))
+        return self._normalised[-1]
+
+    def _run(self, known: _Normalised) -> Tensor:
+        """Run the network, and keep the input of each batch norm."""
+        with watching(list(self._norms.values()), known.norm_inputs.__setitem__):
+            return self.network(known.inputs)
+
+    def _moments(self, known: _Normalised) -> dict[str, Tensor]:
+        """By the names of the buffers that they stand in for."""
+        if known.inputs is not None and not known.norm_inputs:
+            known.spare_logits = self._run(known)
+        moments = {}
+        for name, layer in self._norms.items():
+            if layer in known.norm_inputs:
+                # Gradients must flow through these, or bounds could be shrunk by a scaling that batch norm undoes.
+                mean, variance = batch_statistics(known.norm_inputs[layer].float(), layer)
+                moments[f"{name}.running_mean"] = mean
+                moments[f"{name}.running_var"] = variance
+        return moments
+
+
+def _is_same(a: Around, b: Around) -> bool:
+    """Tensors are not compared by value, which would wait for the device."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return a[0] is b[0] and a[1] is b[1]
+    if isinstance(a, Tensor | tuple) or isinstance(b, Tensor | tuple):
+        return a is b
+    return a == b
 
 
 class Term:
@@ -167,7 +291,7 @@ class Epsilon:
         self.full = not_negative("eps", eps)
         self.ramp = Ramp(ramp)
 
-    def __call__(self, epoch: float) -> float:
+    def __call__(self, epoch: Number) -> Number:
         return self.full * self.ramp(epoch)
 
 

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certlight.certify.bounds.intervals import interval_bounds, interval_margins
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import eval_mode
 from certlight.certify.graph.values import Interval
@@ -22,6 +21,7 @@ from certlight.certify.methods.exact import ExactSettings
 from certlight.certify.regions.geometry import Geometry
 from certlight.certify.regions.patch import Patch
 from certlight.certify.settings import GEOMETRY, Span, whole
+from certlight.train.schedules import Number
 from certlight.train.step import Step, gradient_of
 
 # The leading columns of a point. The others hold a patch's content, or the change within a geometry's eps.
@@ -62,8 +62,8 @@ class Threat:
         self.tries = whole("tries", self.tries, most=10_000)
         self._template: Geometry | Patch | None = None
 
-    def attack(self, step: Step, steps: int, size: float) -> Tensor:
-        """Adversarial images, by PGD on the parameters from the worst random try. `size` is a share of each range."""
+    def attack(self, step: Step, share: Number, steps: int, size: float) -> Tensor:
+        """Adversarial images, by PGD on the parameters from the worst random try. Their ranges follow no ramp."""
         region = self._region(step)
 
         def losses(points: Tensor) -> Tensor:
@@ -74,12 +74,12 @@ class Threat:
             points = _worst(self._random_tries(step, region), losses)
             for _ in range(steps):
                 gradient = gradient_of(lambda each: losses(each).sum(), points)
-                points = region.step(points, -gradient, size)  # a region steps downhill
+                points = region.step(points, -gradient, size / 2)  # a region steps downhill
         step.points[self] = points
         return region.render(points).view_as(step.x)
 
-    def bounds(self, step: Step, share: float) -> list[Interval]:
-        """Interval bounds over one cell for each image, at this `share` of the cell's full size.
+    def around(self, step: Step, share: Number, statistics: Tensor | None = None) -> tuple[Interval, Tensor | None]:
+        """The box of one cell for each image, at this `share` of the cell's full size.
 
         The cell lies where this step's attack ended or, if none has run, at the worst random try.
         """
@@ -90,18 +90,16 @@ class Threat:
             return Interval(lower.view_as(step.x), upper.view_as(step.x))
 
         def losses(points: Tensor) -> Tensor:
-            margins = interval_margins(step.graph, interval_bounds(step.graph, box(points)), step.y)
+            margins = step.margins(box(points), statistics=statistics)
             return F.cross_entropy(-margins, step.y, reduction="none")
 
         if self in step.points:
             tries = [step.points[self]]
         else:
             tries = self._random_tries(step, region)
-            if not self.patch:  # batch norm should take its statistics from warped images, as the bounds see them
-                step.inputs = region.render(tries[0]).view_as(step.x)
-        graph = step.graph
-        with step.float32():
-            return interval_bounds(graph, box(_worst(tries, losses)))
+            if statistics is None and not self.patch:  # batch norm should go by warped images, as the bounds see them
+                statistics = step.inputs = region.render(tries[0]).view_as(step.x)
+        return box(_worst(tries, losses)), statistics
 
     def _region(self, step: Step) -> Geometry | Patch:
         """The region around this batch. It is copied from a template, since building one waits for the device."""
@@ -125,7 +123,7 @@ class Threat:
             points[..., _CORNER] = _likely_corners(step, region, self.tries)
         return list(points)
 
-    def _pixel_bounds(self, region: Geometry | Patch, points: Tensor, share: float) -> Interval:
+    def _pixel_bounds(self, region: Geometry | Patch, points: Tensor, share: Number) -> Interval:
         """An interval for each pixel, over the cells at `points`, at this `share` of their full size."""
         if isinstance(region, Patch):
             corners = points[:, _CORNER]
@@ -134,7 +132,7 @@ class Threat:
         lower, upper = (end[:, _WARP] for end in region.box)
         radius = share * self.cell * (upper - lower) / 2
         middle = points[:, _WARP].clamp(lower + radius, upper - radius)
-        region.eps = share * (self.eps or 0)
+        region.eps = share * (self.eps or 0)  # type: ignore[assignment]
         return region.enclose(Interval(middle - radius, middle + radius), linear=False).box
 
 

@@ -7,10 +7,9 @@ from copy import deepcopy
 import torch
 from torch import Tensor, fx, nn
 
-from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.graph.values import Interval
 from certlight.train.regularizers import weighted_layers
-from certlight.train.step import Step
+from certlight.train.step import Around, Step
 
 _TOLERANCE = 0.5  # the paper's τ
 _SAMPLES = 16  # enough for means over whole layers; on all of a batch, the penalty would double a step's time
@@ -50,15 +49,12 @@ def _after_residual_sums(network: nn.Module) -> list[nn.Linear | nn.Conv2d]:
     return [layer for layer in weighted_layers(network) if layer in readers]
 
 
-def warmup_penalty(step: Step, box: Interval) -> Tensor:
+def warmup_penalty(step: Step, eps: Around, statistics: Tensor | None) -> Tensor:
     """The paper's two regularizers, for bound tightness and for ReLU balance, averaged over the layers of ReLUs."""
     # These few are bounded anew, since the gradient of a slice would take the whole batch out of channels-last.
-    with step.float32():
-        bounds = interval_bounds(step.graph, box.take(slice(_SAMPLES)))
-    # The input is what the first weights read, after any normalisation.
-    first = next((node.inputs[0] for node in step.graph.nodes if node.op.mixes), 0)
-    input_width = _width(bounds[first])
-    layers = [bounds[node] for node in step.relu_inputs()]
+    few = step.box(eps).take(slice(_SAMPLES))
+    input_width = _width([*step.layer_inputs(few, statistics=statistics), few][0])
+    layers = step.hidden(few, statistics=statistics)
     penalty = input_width.new_zeros(())
     for layer in layers:
         penalty = penalty + _looseness(layer, input_width) + _imbalance(layer)

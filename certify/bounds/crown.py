@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.bounds.ascent import Effort, ascend
-from certlight.certify.bounds.intervals import margin_matrix
+from certlight.certify.bounds.intervals import margins_of
 from certlight.certify.bounds.ledger import Choices, Ledger, chosen_values
 from certlight.certify.bounds.planes import Planes
 from certlight.certify.bounds.rounding import Rounding
@@ -18,6 +18,7 @@ from certlight.certify.devices import chunk_elements
 from certlight.certify.graph import TINY
 from certlight.certify.graph.graph import Graph, Node
 from certlight.certify.graph.ops import Op, Relaxation, Tuning
+from certlight.certify.graph.ops.affine import margin_rows
 from certlight.certify.graph.values import Form, Interval
 from certlight.certify.regions.base import Region
 
@@ -290,9 +291,28 @@ def _mixing_depth(node: Node, depths: list[int]) -> int:
     return max(depths) + node.op.mixes
 
 
+class _UnderAutocast(Crown):
+    """Only the products are in 16 bits. A form that stayed so would have the bounds rounded to its type."""
+
+    def _through(
+        self, node: int, op: Op, form: Form, tunings: Tunings | None
+    ) -> tuple[list[tuple[int, Form]], Tensor | None]:
+        over_sources, constant = super()._through(node, op, form, tunings)
+        return [(source, each.to(form.coefficients.dtype)) for source, each in over_sources], constant
+
+
 def crown_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:
     """CROWN's lower bounds on h_y − h_t for each class t, differentiably. With interval `bounds` this is CROWN-IBP."""
-    rows = margin_matrix(y, bounds[-1].lower)
-    owner = torch.arange(len(y), device=y.device).repeat_interleave(rows.shape[1])
-    form = Form(rows.flatten(0, 1), graph.nodes[-1].shape, owner)
-    return Crown(graph, bounds).minimum(graph.last, form).view(len(y), -1)
+    op, inputs = graph.nodes[-1]
+    like = bounds[-1].lower
+    if (rows := margin_rows(op, y)) is None:
+        node = graph.last
+        eye = torch.eye(like.shape[1], device=like.device, dtype=like.dtype)
+        rows = eye[y][:, None] - eye
+        biases = like.new_zeros(())
+    else:
+        node = inputs[0]
+        biases = margins_of(op.forward(like.new_zeros(1, *op.in_shape)).to(like.dtype).expand_as(like), y)
+    owner = torch.arange(len(y), device=y.device).repeat_interleave(like.shape[1])
+    form = Form(rows.flatten(0, 1), graph.nodes[node].shape, owner)
+    return _UnderAutocast(graph, bounds).minimum(node, form).view(len(y), -1) + biases

@@ -1,12 +1,11 @@
 """Interval bound propagation (IBP)."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.graph import TINY
 from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.ops.affine import margin_rows
 from certlight.certify.graph.values import Interval
 
 
@@ -15,10 +14,9 @@ def interval_bounds(graph: Graph, box: Interval) -> list[Interval]:
     return graph.propagate(box, lambda node, inputs: node.op.interval(*inputs))
 
 
-def margin_matrix(y: Tensor, like: Tensor) -> Tensor:
-    """For logits `like`, the rows that give h_y − h_t for each class t."""
-    eye = torch.eye(like.shape[-1], device=like.device, dtype=like.dtype)
-    return F.embedding(y, eye)[:, None] - eye
+def margins_of(logits: Tensor, y: Tensor) -> Tensor:
+    """h_y − h_t for each class t."""
+    return logits.gather(1, y[:, None]) - logits
 
 
 def interval_minimum(graph: Graph, bounds: list[Interval], rows: Tensor, rounding: Rounding | None = None) -> Tensor:
@@ -30,4 +28,9 @@ def interval_minimum(graph: Graph, bounds: list[Interval], rows: Tensor, roundin
 
 def interval_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:
     """Lower bounds on h_y − h_t for each class t."""
-    return interval_minimum(graph, bounds, margin_matrix(y, bounds[-1].lower))
+    op, inputs = graph.nodes[-1]
+    lower, upper = bounds[-1]
+    if (rows := margin_rows(op, y)) is None:
+        return (lower.gather(1, y[:, None]) - upper).scatter(1, y[:, None], 0)
+    radius = (bounds[inputs[0]].upper - bounds[inputs[0]].lower) / 2
+    return margins_of((lower + upper) / 2, y) - (rows.abs() @ radius[..., None])[..., 0]

@@ -134,19 +134,19 @@ def test_the_training_graph_is_the_network_with_batch_statistics_in_value_and_gr
 def test_batch_norm_can_go_by_the_first_samples():
     network, (x, y) = small_cnn(batch_norm=True), batch()
     step = Step(network, x, y)
-    IBP(0.0, warmup=0, norm_samples=5).loss(step)
-    torch.testing.assert_close(step.bounds(0.0)[-1].lower[:5], network(x[:5]), atol=1e-4, rtol=1e-4)
-    assert len(step.bounds(0.0)[-1].lower) == len(step.inputs) == len(x)
+    logits = step.outputs(0.0, statistics=x[:5]).lower
+    torch.testing.assert_close(logits[:5], network(x[:5]), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(IBP(0.0, warmup=0, norm_samples=5).loss(step), F.cross_entropy(logits, y))
+    assert len(logits) == len(step.inputs) == len(x)
 
 
 @pytest.mark.parametrize("build", [lambda: small_cnn(batch_norm=True), lambda: ResNet(8, shape=SHAPE, classes=3)])
-def test_training_bounds_are_the_verifiers_even_under_autocast(build):
+def test_training_bounds_are_the_verifiers(build):
     from certlight.certify.bounds.intervals import interval_bounds
 
     network, (x, y) = build(), batch()
     network(x)
-    with torch.autocast("cpu"):
-        ours = Step(network.eval(), x, y).bounds(0.05)[-1]
+    ours = Step(network.eval(), x, y).bounds(0.05)[-1]
     theirs = interval_bounds(lower(network, x), Interval.around(x, 0.05))[-1]
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
@@ -213,10 +213,10 @@ def test_stability_on_paper():
 def test_tight_bounds_hold_and_lie_within_intervals():
     step = Step(small_cnn(), *batch(4))
     box = Interval.around(step.x, 0.05)
-    tight, loose = tight_bounds(step.graph, box), step.bounds(0.05)
+    tight, loose = tight_bounds(step.graph(), box), step.bounds(0.05)
     for _ in range(50):
         point = torch.lerp(*box, torch.rand_like(step.x).round())
-        values = step.graph.propagate(point, lambda node, inputs: node.op.forward(*inputs))
+        values = step.graph().propagate(point, lambda node, inputs: node.op.forward(*inputs))
         assert all(((b.lower <= v + 1e-6) & (v <= b.upper + 1e-6)).all() for b, v in zip(tight, values, strict=True))
     gains = [(wide.upper - wide.lower) - (b.upper - b.lower) for b, wide in zip(tight, loose, strict=True)]
     assert min(gain.min() for gain in gains) > -1e-6 and gains[-1].min() > 0
@@ -275,16 +275,19 @@ def test_schedules():
 
 
 @pytest.mark.parametrize("term", [IBP(0.1), CrownIBP(0.1), ReluStability(1.0, eps=0.1, tight=True)])
-def test_bounds_are_computed_without_tf32(term, monkeypatch):
+def test_bounds_follow_the_trainers_precision(term, monkeypatch):
     seen, apply = set(), Conv.apply
 
     def watched(*args):
-        seen.add(torch.backends.mkldnn.conv.fp32_precision)
-        return apply(*args)
+        sums = apply(*args)
+        seen.add((torch.backends.mkldnn.conv.fp32_precision, sums.dtype))
+        return sums
 
-    network = small_cnn()
-    term(network, *batch())  # the first call also lowers the network
+    network, (x, y) = small_cnn(batch_norm=True), batch()
+    full = term(network, x, y, epoch=10)
     monkeypatch.setattr(Conv, "apply", watched)
-    with torch.backends.flags(fp32_precision="tf32"):
-        term(network, *batch())
-        assert seen == {"ieee"} and torch.backends.mkldnn.conv.fp32_precision == "tf32"
+    with torch.backends.flags(fp32_precision="tf32"), torch.autocast("cpu"):
+        mixed = term(network, x, y, epoch=10)
+    mixed.backward()
+    assert seen == {("tf32", torch.bfloat16)}
+    torch.testing.assert_close(mixed, full, rtol=0.05, atol=0)

@@ -47,7 +47,10 @@ class Affine(Op):
     def interval(self, *x: Interval) -> Interval:
         lower, upper = x[0]
         radius = (upper - lower) / 2
-        centre, radius = self.forward(lower + radius), self.apply(radius, self.weight.abs())
+        centre = self.forward(lower + radius)
+        radius = self.apply(radius, self.weight.abs())
+        if centre.dtype != lower.dtype:  # under autocast; 16 bits would lose the distance between the two ends
+            centre = centre.to(lower.dtype)
         return Interval(centre - radius, centre + radius)
 
     def substitute(self, form: Form, relaxation: Relaxation, tuning: Tuning | None) -> Substitution:
@@ -169,6 +172,14 @@ class Dense(WeightedSum):
 
     def lipschitz(self) -> float:
         return matrix_norm(self.weight)
+
+
+def margin_rows(last: Op, y: Tensor) -> Tensor | None:
+    """If a network's `last` operation is dense, the rows (samples, classes, inputs) of h_y − h_t over its input.
+
+    Picking rows takes time linear in the classes, where a product with a matrix of differences would be quadratic.
+    """
+    return F.embedding(y, last.weight)[:, None] - last.weight if isinstance(last, Dense) else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
