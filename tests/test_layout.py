@@ -36,7 +36,7 @@ LAYERS = [
     ),
     *("module_outputs", "wrappers", "categories", "regions", "properties", "specs", "bounds", "lowering"),
     *("onnx_outputs", "onnx_model", "onnx_joining", "onnx_queried", "onnx_export", "network", "evidence", "certifier"),
-    *("solvers", "search", "smoothing", "lipschitz"),
+    *("solvers", "search", "shares", "smoothing", "lipschitz"),
 ]
 
 

@@ -56,7 +56,8 @@ def parser() -> Parser:
     add("--same_as", metavar="OTHER", help="a second model must give the same class, or outputs within --tolerance")
     add("--protected", nargs="+", metavar="NAME", help="the class must stay, whatever these columns are")
     add("--monotone", nargs="+", metavar="NAME=+", help="the output never falls (+) or rises (-) as this column rises")
-    add = result.add_argument_group("The columns, for --change, --protected and --monotone").add_argument
+    add("--everywhere", action="store_true", help="ask on the columns' whole ranges, and give the share that is proved")
+    add = result.add_argument_group("The columns, for --change, --protected, --monotone and --everywhere").add_argument
     add("--whole", nargs="*", metavar="NAME", help="cover only whole numbers in these columns [the run's]")
     add("--limits", nargs="+", metavar="NAME=LOW:HIGH", help="a column moves no further; one end may be left out")
     add = result.add_argument_group("The run").add_argument
@@ -79,9 +80,10 @@ def main(argv: list[str]) -> None:
         return
     given = options.given_options(args)
     two_runs = _two_runs(args)
+    names_columns = "change" in given or two_runs in ("protected", "monotone") or args.everywhere
     for option in ("whole", "limits"):
-        if args[option] is not None and "change" not in given and two_runs not in ("protected", "monotone"):
-            raise InputError(f"--{option} goes with --change, --protected or --monotone; leave it out")
+        if args[option] is not None and not names_columns:
+            raise InputError(f"--{option} goes with --change, --protected, --monotone or --everywhere; leave it out")
     if args.method:
         methods.check_options([args.method], given)
     if not 0 <= (args.seed or 0) < 2**32:
@@ -91,6 +93,9 @@ def main(argv: list[str]) -> None:
         raise InputError(f"--devices {args.devices} is more than this machine can use; give at most {most}")
     # A folder may hold one checkpoint today and two tomorrow, so it always counts as several.
     several = len(args.models) > 1 or Path(args.models[0]).expanduser().is_dir()
+    if two_runs and args.everywhere:
+        _everywhere(two_runs, files, args, given, several)
+        return
     with unwinding_on_sigterm(), _runner(args.devices or 1, args.cluster) as runner:
         answer = partial(_compare, two_runs) if two_runs else partial(_certify_model, runner)
         outcomes = [answer(file, args, given, several) for file in files]
@@ -107,6 +112,8 @@ def _two_runs(args: Namespace) -> str | None:
     asked = [option for option in ("same_as", "protected", "monotone") if args[option] is not None]
     if len(asked) > 1:
         raise InputError(f"--{asked[0]} and --{asked[1]} are two questions; ask each in a command of its own")
+    if args.everywhere and not asked:
+        raise InputError("--everywhere needs a question; give --protected, --monotone or --same_as")
     if asked and ((args.devices or 1) > 1 or args.cluster or under_torchrun()):
         raise InputError(f"--{asked[0]} runs in one process; leave out --devices and --cluster")
     return next(iter(asked), None)
@@ -176,6 +183,15 @@ def _compare(option: str, file: Path, args: Namespace, given: dict[str, Any], se
     inputs, folder, records = compare(option, args, given, several)
     method = args.method or "exact"
     return _concluded(inputs, folder, {method: records}, {} if args.require is None else {method: None}, args, several)
+
+
+def _everywhere(option: str, files: list[Path], args: Namespace, given: dict[str, Any], several: bool) -> None:
+    with importing():
+        from certlight.train.cli.everywhere import answer
+
+    passed = [answer(option, file, args, given, several) for file in files]
+    if not all(passed):
+        sys.exit(gate.MISSED)
 
 
 def _concluded(

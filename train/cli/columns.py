@@ -86,21 +86,28 @@ class Columns:
         return self._limits.get(name, (-inf, inf))
 
     def anywhere(self, name: str) -> Move:
-        """To any category, or to any value within the limits. An end that has none is that of the test rows."""
-        if name in self.categories:
-            move = any_category(len(self.categories[name]))
-        else:
-            least, most = self.limits(name)
-            if least == -inf:
-                least = float(self._test_rows[:, self.names.index(name)].min())
-            if most == inf:
-                most = float(self._test_rows[:, self.names.index(name)].max())
-            move = Move(any=True, least=least, most=most, whole=name in self.whole)
-        if move.least >= move.most:
+        """To any category, or to any value between the column's `ends`."""
+        least, most = self.ends(name)
+        if least == most:
             raise InputError(
                 f"{name} has one value in all test rows, so there is nothing to compare; give more rows, or --limits"
             )
-        return move
+        if name in self.categories:
+            return any_category(len(self.categories[name]))
+        return Move(any=True, least=least, most=most, whole=name in self.whole)
+
+    def ends(self, name: str) -> tuple[float, float]:
+        """Of the column's whole range. An end that has no limit is that of the test rows."""
+        if name in self.categories:
+            return 0, len(self.categories[name]) - 1
+        least, most = self.limits(name)
+        if least == -inf:
+            least = float(self._test_rows[:, self.names.index(name)].min())
+        if most == inf:
+            most = float(self._test_rows[:, self.names.index(name)].max())
+        if least > most:
+            raise InputError(f"all test rows have {name} past its limit; give both ends with --limits")
+        return least, most
 
     @cached_property
     def _test_rows(self) -> Tensor:

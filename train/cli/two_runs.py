@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from torch import Tensor, nn
+from torch import Tensor
 
 from certlight.certify.certifier import Run
 from certlight.certify.claim import Changes
@@ -38,21 +38,23 @@ from certlight.train.cli.inputs import Inputs, load_inputs
 from certlight.train.cli.layouts import layout_for
 from certlight.train.cli.tally import Tally
 
-_READING = ("output", "threshold", "mean", "std")
+READING = ("output", "threshold", "mean", "std")
 _BALL = ("eps", "norm", "range", "eps_scale")
 _SEARCH = ("arithmetic", "search", "solver", "trust_solver", "attack", "timeout", "workers", "seed")
-_OWN = {"same_as": "tolerance", "protected": "tolerance", "monotone": "target"}
+OWN = {"same_as": "tolerance", "protected": "tolerance", "monotone": "target"}
 
 
 def compare(
     option: str, args: Namespace, given: dict[str, Any], several: bool
 ) -> tuple[Inputs, ResultFolder, list[Record]]:
     """Answers the question that this `option` asks. The records are those that were computed now."""
-    if strange := given.keys() - {*_READING, *_BALL, *_SEARCH, _OWN[option]}:
+    if strange := given.keys() - {*READING, *_BALL, *_SEARCH, OWN[option]}:
         raise InputError(f"--{min(strange)} does not go with --{option}; leave it out")
+    if option == "same_as" and "eps" not in given:
+        raise InputError("--same_as needs --eps, the distance around each sample within which the models must agree")
     inputs = load_inputs(args, given, labelled=False)
     inputs.network.to(best_device())
-    verifier = _verifier(option, args.method or "exact", given, inputs)
+    verifier = verifier_for(option, args.method or "exact", given, inputs)
     asked, call = _question(option, args, given, inputs, verifier)
     method: str = verifier.method
     data = _data_of(inputs, call)
@@ -74,18 +76,20 @@ def compare(
     return inputs, folder, [folder.records[method][inputs.indices[row]] for row in rows]
 
 
-def _verifier(option: str, method: str, given: dict[str, Any], inputs: Inputs) -> Verifier:
+def verifier_for(option: str, method: str, given: dict[str, Any], inputs: Inputs) -> Verifier:
     """The run says how its model is read and in which units. How far the inputs move is the user's to say."""
     if method not in Verifier.names:
         raise InputError(f"--{option} takes the methods {', '.join(Verifier.names)}")
-    if option == "same_as" and "eps" not in given:
-        raise InputError("--same_as needs --eps, the distance around each sample within which the models must agree")
     options = methods.options_for(method, given, inputs)
-    kept = {*_READING, "range", "eps_scale", *given} - {_OWN[option]}
+    kept = {*READING, "range", "eps_scale", *given} - {OWN[option]}
     verifier: Verifier = Verifier.build(method, {"eps": 0.0} | {key: options[key] for key in kept & options.keys()})
     if len(verifier.sizes) > 1:
         raise InputError(f"--{option} takes one --eps")
     return verifier
+
+
+def reading_of(verifier: Verifier) -> dict[str, Any]:
+    return Settings(**{name: getattr(verifier, name) for name in READING}).settings()
 
 
 def _question(
@@ -100,20 +104,18 @@ def _question(
     )
     runs: TwoRuns
     if option == "same_as":
-        other = _other_model(args, given, inputs, verifier)
-        runs = SameAs(other, given.get("tolerance"))
-        second = f"{Path(args.same_as).name}, with the hash {fingerprint(other)[:16]}"
-        where = f"{ball.sentences(columns)}. The second model is {second}"
+        runs, second = against_other(args, given, inputs, verifier)
+        where = f"{ball.sentences(columns)}. {second}"
     else:
         table = Columns(option, args, given, inputs)
-        runs = _about_columns(option, args[option], given, table)
+        runs = about_columns(option, args[option], given, table)
         region = _widened(region, table, runs.inputs)
         spans = (_span(table, table.names[place]) for place in runs.inputs)
         others = _of_the_others(ball, inputs, runs.inputs, x)
         where = f"for any {' and '.join(spans)}, and otherwise {others}"
         if args.limits:
             where += f". No column moves past the limits {' '.join(args.limits)}"
-    reading = Settings(**{name: getattr(verifier, name) for name in _READING}).settings()
+    reading = reading_of(verifier)
     asked = about_two_runs(inputs.network, region, runs, reading, verifier.arithmetic, columns, where)
     return asked, call_of(asked, reading, verifier.method)._replace(indices=inputs.indices)
 
@@ -128,8 +130,8 @@ def _of_the_others(ball: Changes, inputs: Inputs, named: Sequence[int], x: Tenso
     return replace(ball, eps_scale=factors[others].tolist()).sentences([columns[place] for place in others])
 
 
-def _other_model(args: Namespace, given: dict[str, Any], inputs: Inputs, verifier: Verifier) -> nn.Module:
-    """Both get the very same tensor, so they must expect the same."""
+def against_other(args: Namespace, given: dict[str, Any], inputs: Inputs, verifier: Verifier) -> tuple[SameAs, str]:
+    """With the words that name the second model. Both get the very same tensor, so they must expect the same."""
     other = load_model(Path(args.same_as).expanduser(), trust=args.trust)
     applied = {name: value for name in ("mean", "std") if (value := getattr(verifier, name)) is not None}
     if not given.keys() & {"mean", "std"} and Settings(**tracked_normalisation(other)).settings() != applied:
@@ -142,10 +144,11 @@ def _other_model(args: Namespace, given: dict[str, Any], inputs: Inputs, verifie
     first = inputs.x[[0]]
     if layout_for(other.network, first)(first).shape != first.shape:
         raise InputError(f"{args.same_as} takes its inputs in another shape than {tuple(first.shape[1:])}")
-    return other.network.to(best_device())
+    words = f"The second model is {Path(args.same_as).name}, with the hash {fingerprint(other.network)[:16]}"
+    return SameAs(other.network.to(best_device()), given.get("tolerance")), words
 
 
-def _about_columns(option: str, words: list[str], given: dict[str, Any], table: Columns) -> TwoRuns:
+def about_columns(option: str, words: list[str], given: dict[str, Any], table: Columns) -> TwoRuns:
     signs = dict(word.rpartition("=")[::2] for word in words) if option == "monotone" else dict.fromkeys(words, "+")
     if "" in signs or set(signs.values()) - {"+", "-"}:
         raise InputError("--monotone takes NAME=+ for a column that may only raise the output, or NAME=-")

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+from fractions import Fraction
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -198,3 +199,44 @@ def test_bad_changes_from_python(change):
 def test_fit_names_no_option_that_it_lacks(cli):
     Path("t.csv").write_text("a,y\n" + "".join(f"{row % 7},{row / 8}\n" for row in range(40)))
     assert "fit trains no regression" in cli("fit", "--data", "t.csv", "--label", "y", status=2).err
+
+
+EVERYWHERE = "--everywhere --whole age income --limits age=30:45 income=5000:5004"
+
+
+def shares():
+    return json.loads(Path("out/shares.json").read_text())
+
+
+def test_everywhere_against_enumeration(run, certify):
+    every = classes(run, range(30, 46), range(4), range(5000, 5005), range(2)).view(-1, 2)
+    fair = Fraction(int((every[:, 0] == every[:, 1]).sum()), len(every))
+    assert 0 < fair < 1
+    out = " ".join(certify(f"--protected sex {EVERYWHERE} --require 1", status=3).out.split())
+    kept = shares()
+    assert [Fraction(kept[name]) for name in ("proved", "refuted", "open")] == [fair, 1 - fair, 0]
+    assert "any whole age from 30 to 45, any of the 4 categories of job" in out and "each of its 320 points" in out
+    assert kept["summary"] in out and "FAILED" in out and "→" in out and kept["counterexamples"]
+    for row, changed in map(dict.values, kept["counterexamples"]):
+        sexes = [SEXES.index(row["sex"]), SEXES.index(changed["sex"])]
+        assert len(classes(run, [int(row["age"])], [JOBS.index(row["job"])], [int(row["income"])], sexes).unique()) == 2
+    assert "passed" in certify(f"--protected sex {EVERYWHERE} --require 1%").out
+    assert "another model, question or domain" in certify(f"--protected job {EVERYWHERE}", status=2).err
+    assert shares()["proved"] == kept["proved"]
+
+
+def test_everywhere_for_a_second_model_and_for_a_monotone_column(run, certify):
+    certify(f"--same_as {run[0]} {EVERYWHERE}")
+    assert Fraction(shares()["refuted"]) == 0 and Fraction(shares()["proved"]) == 1
+    shutil.rmtree("out")
+    certify(f"--monotone age=+ --target 1 {EVERYWHERE}")
+    rows = torch.tensor(list(product(range(30, 46), range(4), range(5000, 5005), range(2)))).float()
+    rises = (certlight.load(run[0])(rows).diff().view(16, -1).diff(dim=0) >= 0).all(0)
+    assert Fraction(shares()["proved"]) == Fraction(int(rises.sum()), 40)
+
+
+@pytest.mark.parametrize("option", ["--eps 0.1", "--proofs", "--samples 3", "--method crown", "--change age=1"])
+def test_what_does_not_go_with_everywhere(certify, option):
+    refusal = certify(f"--protected sex --everywhere {option}", status=2).err
+    assert f"{option.split()[0]} does not go with --everywhere" in refusal
+    assert "needs a question" in certify("--everywhere", status=2).err

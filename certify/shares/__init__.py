@@ -1,0 +1,1 @@
+"""The shares of a whole domain on which a property is proved, refuted and open."""
