@@ -71,6 +71,13 @@ def _wave(value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor], 
     return Function(value, slope, (turn,), (bend,), periodic=True, steepest=1, defined=lambda x: x.magnitude < 1e6)
 
 
+def _between_poles(x: Interval) -> Tensor:
+    """The cosine changes its sign at each pole of tan, and two poles are π apart."""
+    lower, upper = x.lower.cos(), x.upper.cos()
+    is_clear = torch.minimum(lower.abs(), upper.abs()) > 2.0**-10
+    return is_clear & (lower * upper > 0) & (x.upper - x.lower < math.pi) & (x.magnitude < 100)
+
+
 FUNCTIONS = {
     "Sigmoid": Function(torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid(), bends=(0,), steepest=0.25),
     "Tanh": Function(torch.tanh, lambda x: 1 - x.tanh().square(), bends=(0,), steepest=1),
@@ -86,6 +93,8 @@ FUNCTIONS = {
     "Log": Function(torch.log, torch.reciprocal, defined=lambda x: x.lower > 2.0**-100),
     "Sin": _wave(torch.sin, torch.cos, math.pi / 2, 0),
     "Cos": _wave(torch.cos, lambda x: -x.sin(), 0, math.pi / 2),
+    "Tan": Function(torch.tan, lambda x: 1 + x.tan().square(), (0,), (0,), periodic=True, defined=_between_poles),
+    "Atan": Function(torch.atan, lambda x: 1 / (1 + x.square()), bends=(0,), steepest=1),
 }
 
 

@@ -32,7 +32,11 @@ def run(proto: onnx.ModelProto, first: str, x: Tensor, batch: int) -> Tensor:
     values = {first: x} | dict(_weights(proto.graph))
     _Reader(proto, batch).run(values, {first})
     check_default_session(proto)
-    return values[proto.graph.output[0].name]
+    output = values[proto.graph.output[0].name]
+    # A graph gives floats, so a file that gives a class is left to ONNX Runtime.
+    if not output.is_floating_point() and {"ArgMax", "ArgMin"} & {node.op_type for node in needed_nodes(proto.graph)}:
+        raise UnsupportedError("its output is a class, which has no bounds; choose the scores, or certify by smoothing")
+    return output
 
 
 def _weights(graph: onnx.GraphProto) -> Iterator[tuple[str, Tensor]]:

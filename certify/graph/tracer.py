@@ -41,8 +41,6 @@ _METADATA |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "
 _METADATA |= {"is_meta", "is_sparse", "empty_like", "new_empty"}
 # and these nothing about those of the others.
 _TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-# These have no rule, but are often computed beside the logits. They are refused only if their result is used.
-_BESIDE = {"argmax"}
 # Each name stands for all the functions that share its rule. All their tensors are operands.
 _ARITHMETIC = "where add sub rsub mul div __rdiv__ cat stack maximum minimum"
 # The input may be assigned to a constant that one of these has just made. Any other may outlive the call.
@@ -113,14 +111,14 @@ class _Tracer(TorchFunctionMode):
         # A graph in float32 is for training, and proves nothing.
         self.constants = Constants(self.builder, graph_of) if dtype == torch.float64 else None
         # Holding a tensor keeps its id and its memory from being reused. Positions, as of a maximum, have no value.
-        self.traced: dict[int, tuple[Tensor, int, Value | Refusal | None]] = {}
+        self.traced: dict[int, tuple[Tensor, int, Value | None]] = {}
         self.memories: set[int] = set()
         self.new = WeakIdKeyDictionary()  # the constants that may be assigned to
         self.refusal: Refusal | None = None
         self.busy = False
         self.track(x, Value(0, tuple(x.shape)))
 
-    def track(self, tensor: Tensor, value: Value | Refusal | None) -> None:
+    def track(self, tensor: Tensor, value: Value | None) -> None:
         self.traced[id(tensor)] = (tensor, tensor._version, value)
         self.memories.add(memory_of(tensor) or -1)
 
@@ -130,17 +128,12 @@ class _Tracer(TorchFunctionMode):
         tensor, version, value = self.traced[id(argument)]
         if tensor._version != version:
             raise UnsupportedError("on a tensor that was changed in place through a view")
-        if isinstance(value, Refusal):
-            self._raise(value)
         if value is None:
             raise UnsupportedError("on an index that depends on the input")
         return value
 
     def refuse(self, what: str) -> NoReturn:
-        self._raise(_refusal(what))
-
-    def _raise(self, refusal: Refusal) -> NoReturn:
-        self.refusal = self.refusal or refusal
+        self.refusal = self.refusal or _refusal(what)
         raise self.refusal from None
 
     @contextmanager
@@ -177,10 +170,6 @@ class _Tracer(TorchFunctionMode):
                     result = func(*args, **kwargs)
             if own and name in _NEW and "out" not in kwargs:
                 self.new[result] = True
-            return result
-        if rule is None and own and name in _BESIDE and "out" not in kwargs:
-            with self._working():
-                self.track(result := func(*args, **kwargs), _refusal(name))
             return result
         if not own or not (rule or name == "__setitem__" or may_decompose(func, name)):
             self.refuse(name)
@@ -387,8 +376,6 @@ def trace(
         )
     try:
         return tracer.builder.finish(tracer.value(output))
-    except Refusal:
-        raise
     except UnsupportedError as error:
         raise UnsupportedError(f"the network's output rests {error}; return logits made without that") from None
 

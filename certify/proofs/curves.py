@@ -45,6 +45,13 @@ def _logistic(x: Array) -> Array:
     return _sigmoid(x) * _sigmoid(-x)
 
 
+def _between_poles(x: Interval) -> Array:
+    """Of tan. The cosine changes its sign at each, and two are π apart."""
+    ends = np.cos(np.stack(x))
+    on_one_side = (ends > 2.0**-10).all(0) | (ends < -(2.0**-10)).all(0)
+    return on_one_side & (x.upper - x.lower < math.pi) & (x.magnitude < 100)
+
+
 _erf, _K, _C = np.vectorize(math.erf, [float]), math.sqrt(8 / math.pi), 0.044715
 FUNCTIONS = {
     "Sigmoid": Function(_sigmoid, _logistic, bends=(0,)),
@@ -71,6 +78,8 @@ FUNCTIONS = {
     "Cos": Function(
         np.cos, lambda x: -np.sin(x), (0,), (math.pi / 2,), periodic=True, defined=lambda x: x.magnitude < 1e6
     ),
+    "Tan": Function(np.tan, lambda x: np.cos(x) ** -2, (0,), (0,), periodic=True, defined=_between_poles),
+    "Atan": Function(np.arctan, lambda x: 1 / (1 + x * x), bends=(0,)),
 }
 
 

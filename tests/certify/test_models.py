@@ -168,7 +168,7 @@ def test_a_column_with_no_batch_axis(tmp_path, operator, w):
 
 @pytest.mark.parametrize("shape", [(None, 2), (1, 2), (7, 2), (None, None)])
 def test_smoothing_takes_what_only_onnx_runtime_can_run(tmp_path, shape):
-    nodes = [node("Atan", ["x"], ["a"]), node("MatMul", ["a", "w"], ["b"]), node("Softmax", ["b"], ["y"])]
+    nodes = [node("Asinh", ["x"], ["a"]), node("MatMul", ["a", "w"], ["b"]), node("Softmax", ["b"], ["y"])]
     model = save(tmp_path, nodes if shape[1] else nodes[:1], shape, ["y" if shape[1] else "a"], w=EYE)
     (record,) = Smoothing(0.25, n=1000)(model, X[:1], Y[:1])
     assert 0.35 < record.radius < 0.7 / 2**0.5

@@ -14,7 +14,7 @@ from certlight.certify.graph.rules.functions import add, linear, max_pool2d, neg
 from certlight.certify.graph.values import Shape
 
 
-def _groups(b: Builder, size: Shape, x: Value, dim: Any) -> Tensor:
+def groups(b: Builder, size: Shape, x: Value, dim: Any) -> Tensor:
     """The numbers of `x`, with one row for each output of a reduction over `dim`."""
     dims = (int(dim),) if isinstance(dim, Integral) else tuple(dim or range(len(x.size)))
     return b.numbers(x).movedim(dims, tuple(range(-len(dims), 0))).reshape(1, prod(size), -1)
@@ -22,13 +22,13 @@ def _groups(b: Builder, size: Shape, x: Value, dim: Any) -> Tensor:
 
 @rule("sum")
 def sum_(b: Builder, size: Shape, /, input: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    rows = _groups(b, size, input, dim)
+    rows = groups(b, size, input, dim)
     return linear(b, size, b.gather(input, rows), rows.new_ones(1, rows.shape[-1]))
 
 
 @rule("mean")
 def mean(b: Builder, size: Shape, /, input: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    rows = _groups(b, size, input, dim)
+    rows = groups(b, size, input, dim)
     return linear(b, size, b.gather(input, rows), rows.new_full((1, rows.shape[-1]), 1 / rows.shape[-1]))
 
 
@@ -48,7 +48,7 @@ def _pairwise(b: Builder, size: Shape, x: Any, other: Any, largest: bool) -> Val
 
 
 def _extreme(b: Builder, size: Shape, x: Value, dim: Any, largest: bool) -> Value:
-    rows = _groups(b, size, x, dim)
+    rows = groups(b, size, x, dim)
     if rows.shape[-1] == 2:
         first, second = (b.gather(x, part.reshape(size)) for part in rows.unbind(-1))
         return _pairwise(b, size, first, second, largest)

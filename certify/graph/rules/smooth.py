@@ -33,6 +33,7 @@ def _power(exponent: float) -> Rule:
 
 
 RULES.update({name.lower(): _curve(name) for name in ("Sigmoid", "Tanh", "Erf", "Silu", "Exp", "Log", "Sin", "Cos")})
+RULES.update(tan=_curve("Tan"), atan=_curve("Atan"), arctan=_curve("Atan"))
 RULES.update(sqrt=_power(0.5), rsqrt=_power(-0.5), square=_power(2), reciprocal=_power(-1))
 
 
@@ -265,7 +266,7 @@ def _plain(function: Callable[[Tensor], Tensor]) -> Rule:
     return lambda x, /: function(x)
 
 
-_SAME = ("Sigmoid", "Tanh", "Erf", "Exp", "Log", "Sin", "Cos", "Sqrt", "Reciprocal")
+_SAME = ("Sigmoid", "Tanh", "Erf", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "Sqrt", "Reciprocal")
 _HARD_SLOPE = float32(0.2)
 _SELU_ALPHA = float32(1.6732632)
 _SELU_GAMMA = float32(1.050701)

@@ -1,10 +1,11 @@
-"""The rules for functions that jump: rounding, signs, comparisons, choices and quantisation.
+"""The rules for functions that jump: rounding, signs, comparisons, choices, argmax and quantisation.
 
 A boolean is a number, 0 or 1. At a jump, a rule may take the other side than torch does, if a step that rounds comes
 before it. The bounds on that step are widened, and so cover both sides.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from certlight.certify.errors import UnsupportedError
 from certlight.certify.graph.builder import Builder, Value
 from certlight.certify.graph.ops import Curve, Floor, Gate, Scale
 from certlight.certify.graph.rules import GIVE_WHOLE_NUMBERS, ONLY_ON_THE_INPUT, Rule, rule
-from certlight.certify.graph.rules.functions import add, neg, relu, reshape, sub
-from certlight.certify.graph.rules.onnx_operators import add_folded
-from certlight.certify.graph.rules.reductions import clamp
+from certlight.certify.graph.rules.functions import add, cat, neg, relu, reshape, sub
+from certlight.certify.graph.rules.onnx_operators import Flag, add_folded
+from certlight.certify.graph.rules.reductions import clamp, groups, sum_
 from certlight.certify.graph.values import Shape
 
 
@@ -188,6 +189,45 @@ def _within(b: Builder, size: Shape, x: Value, limits: torch.iinfo) -> Value:
     return x
 
 
+def _running_maxima(b: Builder, rows: Value) -> Value:
+    """Of each entry and those before it. Each round doubles the entries that a maximum covers."""
+    reach = 1
+    while reach < rows.size[-1]:
+        numbers = b.numbers(rows)
+        larger, _ = b.sort(b.gather(rows, numbers[..., reach:]), b.gather(rows, numbers[..., :-reach]))
+        rows = cat(b, rows.size, [b.gather(rows, numbers[..., :reach]), larger], -1)
+        reach *= 2
+    return rows
+
+
+@_whole_rule("argmax")
+def argmax(b: Builder, size: Shape, /, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    """It counts the cuts of a row that have a larger value after them than before. So the first of equals wins."""
+    numbers = groups(b, size, input, dim)
+    if numbers.shape[-1] == 1:
+        return b.gather(input, torch.zeros(size, dtype=torch.float64))
+    before = _running_maxima(b, b.gather(input, numbers[..., :-1]))
+    after = _running_maxima(b, b.gather(input, numbers[..., 1:].flip(-1)))
+    lead = sub(b, before.size, b.gather(after, b.numbers(after).flip(-1)), before)
+    cuts = gate(b, lead.size, b.scale(lead, shift=-0.5) if input.whole else lead, 1.0)
+    return sum_(b, size, cuts, -1)
+
+
+@_whole_rule("argmin")
+def argmin(b: Builder, size: Shape, /, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return argmax(b, size, replace(neg(b, input.size, input), whole=input.whole), dim)
+
+
+def _onnx_place(method: str) -> Rule:
+    def place(x: Tensor, /, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Tensor:
+        if not select_last_index:
+            return getattr(x, method)(axis, bool(keepdims))
+        from_the_end = getattr(x.flip(axis), method)(axis, bool(keepdims))
+        return (x.shape[axis] - 0.5 - from_the_end.double()).floor().long()  # integers have no arithmetic
+
+    return place
+
+
 @rule("fake_quantize_per_tensor_affine")
 def fake_quantize(
     b: Builder, size: Shape, /, input: Value, scale: Any, zero_point: Any, quant_min: int, quant_max: int
@@ -216,6 +256,8 @@ ONLY_ON_THE_INPUT.update(GIVE_WHOLE_NUMBERS - {cast})
 
 add_folded(
     And=lambda x, y, /: x & y,
+    ArgMax=_onnx_place("argmax"),
+    ArgMin=_onnx_place("argmin"),
     Ceil=lambda x, /: x.ceil(),
     Equal=lambda x, y, /: x == y,
     Floor=lambda x, /: x.floor(),

@@ -169,3 +169,11 @@ def test_a_lipschitz_constant_where_there_is_one():
         points = torch.linspace(-9, 9, 20_001, dtype=torch.float64, requires_grad=True)
         (slopes,) = torch.autograd.grad(function.value(points).sum(), points)
         assert slopes.abs().max() <= function.steepest and torch.allclose(slopes, function.slope(points))
+
+
+def test_tan_has_bounds_only_between_its_poles():
+    lower = torch.tensor([[-1.5], [1.6], [1.5], [-1.0], [0.1]])
+    upper = torch.tensor([[1.5], [4.7], [1.6], [5.0], [6.4]])
+    low, high = certlight.bounds(zoo.Call(torch.tan), lower, upper)
+    assert torch.allclose(torch.cat([low[:2], high[:2]]), torch.cat([lower[:2], upper[:2]]).double().tan(), rtol=1e-4)
+    assert low[2:].isinf().all() and high[2:].isinf().all()

@@ -189,7 +189,7 @@ def branch():
 
 
 REFUSED = {
-    r"Tan \(node 'gate'\)": [node("Tan", ["x"], ["y"], name="gate")],
+    r"Asinh \(node 'gate'\)": [node("Asinh", ["x"], ["y"], name="gate")],
     "Hardmax": [node("Hardmax", ["x"], ["y"])],
     "Pow.*with these arguments": [node("Pow", ["x", "x"], ["y"])],
     "LeakyRelu.*slope": [node("LeakyRelu", ["x"], ["y"], alpha=2.0)],

@@ -31,6 +31,8 @@ STEPS = {
     "long": lambda x: x.long().float(),
     "whole numbers compared": lambda x: (x.round().int() == 1).flip(1).float(),
     "bool": lambda x: x.relu().bool().float(),
+    "argmax": lambda x: torch.cat([x, 1 - x, x.relu() - 0.25], 1).view(-1, 3, 2).argmax(1).float(),
+    "argmin": lambda x: x * (torch.cat([x, x / 2, x.flip(1) + 1], 1).argmin(1, keepdim=True) == 1),
     "of constants": lambda x: x + (torch.arange(2.0) / 2).round() + torch.where(torch.ones(2) > 0, 1.0, 2.0),
     "quantised": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 2, 0, 7),
     "quantised by channel": lambda x: torch.fake_quantize_per_channel_affine(x, SCALES, ZEROS, 1, -8, 7),
@@ -52,7 +54,7 @@ def test_bounds_hold_at_every_jump_and_meet_between(name):
         assert (high - low)[-1].max() < 0.01
 
 
-@pytest.mark.parametrize("name", ["floor", "sign", "where", "quantised"])
+@pytest.mark.parametrize("name", ["floor", "sign", "where", "quantised", "argmax"])
 def test_both_sides_of_the_greatest_value(tmp_path, name):
     torch.manual_seed(1)
     model = nn.Sequential(nn.Linear(2, 2), Call(lambda x: STEPS[name](2 * x) + x), nn.Linear(2, 1))
@@ -95,6 +97,7 @@ def test_a_cast_that_may_wrap_around_gives_no_bounds():
         lambda x: x[x > 0].sum().view(1, 1),
         lambda x: x[:, x[0].clamp(0, 1).long()],
         lambda x: x.round(decimals=1),
+        lambda x: x.gather(1, x.argmax(1, keepdim=True)),
         lambda x: torch.where(x > 0, x, -torch.inf),
         lambda x: x if (x[0, 0] > 0) else -x,
     ],
@@ -155,3 +158,37 @@ def test_a_file_of_steps(tmp_path):
     x = [[-1.7], [0.2], [0.7], [2.6]]
     low, high = certlight.bounds(load_onnx(tmp_path / "m.onnx"), x, x)
     assert low.flatten().tolist() == pytest.approx([-3, 3, 2, 6], abs=1e-3) == high.flatten().tolist()
+
+
+@pytest.mark.parametrize(("kind", "length"), [("ArgMax", 1), ("ArgMax", 6), ("ArgMin", 3)])
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_place_of_an_extreme_in_a_file_breaks_ties_as_the_runtime_does(save, kind, last, length):
+    place = helper.make_node(kind, ["x"], ["place"], axis=-2, keepdims=last, select_last_index=last)
+    model = load_onnx(save([place, helper.make_node("Cast", ["place"], ["y"], to=1)], (1, length, 2)))
+    x = torch.randint(-1, 2, (60, length, 2), generator=torch.Generator().manual_seed(0)).float()
+    found, (low, high) = model.original(x), bounds(model, x, x, "ibp")
+    assert (model(x).round() == found).all() and ((low <= found) & (found <= high)).all()
+    apart = x + torch.arange(length)[:, None] / 10
+    assert bounds(model, apart, apart + 0.01, "ibp")[1].round().equal(model.original(apart).double())
+
+
+def test_a_file_that_ends_in_argmax_still_gives_its_class(save):
+    path = save([helper.make_node("ArgMax", ["x"], ["y"], axis=1)], (1, 3))
+    proto = onnx.load(path)
+    proto.graph.output[0].type.tensor_type.elem_type = TensorProto.INT64
+    onnx.save(proto, path)
+    model, x = load_onnx(path), torch.tensor([[0.1, 0.9, 0.5]])
+    assert model(x).dtype == torch.int64
+    records = [certlight.Verifier(eps)(model, x, torch.tensor([1]))[0] for eps in (0.19, 0.21)]
+    assert [record.verdict for record in records] == ["certified", "falsified"]
+
+
+def test_a_network_that_chooses_an_expert_by_argmax(tmp_path):
+    def model(x):
+        chosen = x.argmax(1, keepdim=True) == torch.arange(3)
+        return (chosen * (x - x.mean(1, keepdim=True))).sum(1, keepdim=True)
+
+    box = Box([[0.0, 0, 0]], [[1.0, 1, 0.2]])  # the largest less the mean is greatest at (1, 0, 0)
+    for limit, expected in ((2 / 3 + 0.02, "certified"), (2 / 3 - 0.02, "falsified")):
+        (record,) = verify(model, box, Within(-1, limit), proofs=tmp_path / expected, **OPTIONS)
+        assert (record.verdict, statuses(tmp_path / expected)) == (expected, ["holds"])

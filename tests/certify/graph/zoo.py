@@ -265,6 +265,7 @@ SMOOTH = {
     "powers": lambda: Call(lambda x: x * x + (x / 4) ** 3 + 1.5 ** x.tanh()),
     "quotients": lambda: Call(lambda x: x / (x[:, :1].sigmoid() + 0.5) + 2 / (x.tanh() - 3)),
     "waves": lambda: Call(lambda x: (4 * x).sin() + (9 * x).cos()),
+    "tangents": lambda: Call(lambda x: (3 * x).atan() + (x.tanh() + 3).tan()),
     "product": lambda: Call(lambda x, layer: x * layer(x), conv()),
     "gate": lambda: Call(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()),
     "matmul of two": lambda: Call(lambda x: x[:, :1] @ x.transpose(2, 3)[..., :2] / 4),

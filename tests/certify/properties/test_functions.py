@@ -124,7 +124,7 @@ def changed_through_a_view(x):
         (lambda x: torch.where(x > 0, x, -x) > -1, "where on booleans"),
         (lambda x: x[x > 0.1] > 0, "as an index"),
         (lambda x: x.argmax(1) > 0, "on an argmax"),
-        (lambda x: x.tan() < 5, "tan"),
+        (lambda x: x.asinh() < 5, "asinh"),
         (lambda x: x < torch.nan, "NaN"),
         (changed_through_a_view, "through a view"),
         (lambda x: ((x.repeat(1, 8) > 0.1) & (x.repeat(1, 8) < 0.9)).any(1), "10,000 clauses"),
