@@ -234,12 +234,12 @@ class Judge:
             return _leads(record["label"], len(run.outputs), self.settings.get("against"))
         require(self.settings.get("against") is None, "a regression has no class to beat")
         if "region" in self.settings:
-            return _within(self._own("low", record["index"]), self._own("high", record["index"]))
+            return Claim.within(self._own("low", record["index"]), self._own("high", record["index"]))
         limits, tolerance = _next(steps, "limits"), self.settings["tolerance"]
         require(len(limits["low"]) == len(run.outputs), "the limits are not one for each output")
         for centre in (limits["low"] + tolerance, limits["high"] - tolerance):
             run.check_gives(centre, tolerance)
-        return _within(limits["low"], limits["high"])
+        return Claim.within(limits["low"], limits["high"])
 
     def _check_witness(self, record: Record, region: Box, claim: Claim, point: Array, sample: Array) -> None:
         require(region.holds(point), "the counterexample lies outside the allowed set")
@@ -273,7 +273,7 @@ class Judge:
             claims = [claim for box, claim in cases if box.holds(x)]
             require(claims, "the input lies in none of the query's boxes")
             run = Run(_with_inputs_for(claims[0], layers), x)
-            nearest = min(claims, key=lambda claim: (claim.rows @ run.outputs + claim.constants).max(1).min())
+            nearest = min(claims, key=lambda claim: claim.values(run.outputs).max(1).min())
             run.check_breaks(nearest, True, "the input does not satisfy the query")
             return True
         require(verdict == "unsat", "the answer is none of sat, unsat, unknown and timeout")
@@ -285,7 +285,7 @@ class Judge:
 
 
 def _with_inputs_for(claim: Claim, layers: list[Layer]) -> list[Layer]:
-    return with_its_inputs(layers) if claim.rows.shape[2] > prod(layers[-1].shape) else layers
+    return with_its_inputs(layers) if claim.width > prod(layers[-1].shape) else layers
 
 
 def _replay_case(layers: list[Layer], box: Box, claim: Claim, arithmetic: str, steps: Iterator[Step]) -> None:
@@ -314,14 +314,6 @@ def _leads(label: int, classes: int, against: int | None = None) -> Claim:
     rivals = np.delete(eye, label, 0) if against is None else eye[[against]]
     require(len(rivals), "the network has only one class")
     return Claim((eye[label] - rivals)[:, None], np.zeros((len(rivals), 1)))
-
-
-def _within(low: Array, high: Array) -> Claim:
-    """Each output's distance from its lower limit, and then from its upper one. An infinite one always holds."""
-    check_fits(2 * len(low) ** 2)
-    eye, constants = np.eye(len(low)), np.concatenate([-low, high])[:, None]
-    limited = constants != inf
-    return Claim((np.vstack([eye, -eye]) * limited)[:, None], np.where(limited, constants, 1))
 
 
 def _holds(clauses: list[list[list[Any]]], outputs: int) -> Claim:

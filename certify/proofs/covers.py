@@ -23,7 +23,7 @@ class Cover:
     """The cells that wait, each with its open targets, cover all of the set on which some target is still open."""
 
     def __init__(self, layers: list[Layer], region: Pictures, claim: Claim, float32: bool) -> None:
-        sizes = len(region.layout), claim.rows.shape[2]
+        sizes = len(region.layout), claim.width
         require(sizes == (prod(layers[0].shape), prod(layers[-1].shape)), "the claim does not fit the network")
         self.layers, self.region, self.claim, self.float32 = layers, region, claim, float32
         self._waiting = {name: (cell, np.ones(len(claim.rows), dtype=bool)) for name, cell in enumerate(region.cells())}

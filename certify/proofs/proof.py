@@ -70,6 +70,32 @@ class Claim(NamedTuple):
     constants: Array  # (targets, terms)
     lead: float = 0.0
     strict: Array | bool = False  # whether a term of exactly 0 fails, for a counterexample
+    outputs: Array | None = None  # if each target has one term on one output: which. `rows` then holds only its factor.
+
+    @classmethod
+    def within(cls, low: Array, high: Array) -> "Claim":
+        """Each output's distance from its lower limit, and then from its upper one. An infinite one always holds."""
+        signs, constants = np.repeat([1.0, -1.0], len(low))[:, None], np.concatenate([-low, high])[:, None]
+        limited = constants != np.inf
+        return cls((signs * limited)[:, None], np.where(limited, constants, 1), outputs=np.tile(np.arange(len(low)), 2))
+
+    @property
+    def width(self) -> int:
+        """How many outputs it is about."""
+        return self.rows.shape[2] if self.outputs is None else int(self.outputs.max()) + 1
+
+    def values(self, outputs: Array) -> Array:
+        """Of each target's terms."""
+        if self.outputs is None:
+            return self.rows @ outputs + self.constants
+        return self.rows[..., 0] * outputs[self.outputs, None] + self.constants
+
+    def rows_of(self, targets: Array) -> tuple[Array, Array]:
+        """Outputs that include all those which these targets read, and the targets' rows over them."""
+        if self.outputs is None:
+            return np.arange(self.width), self.rows[targets]
+        at = np.unique(self.outputs[targets])
+        return at, self.rows[targets] * (self.outputs[targets, None, None] == at)
 
 
 class _Cell(NamedTuple):
@@ -82,7 +108,7 @@ class Replay:
     """A target is closed by one bound, by leaves that cover both signs of each gate, or by cells that cover all."""
 
     def __init__(self, layers: list[Layer], region: Box, claim: Claim, float32: bool) -> None:
-        sizes = len(region.box.lower), claim.rows.shape[2]
+        sizes = len(region.box.lower), claim.width
         require(sizes == (prod(layers[0].shape), prod(layers[-1].shape)), "the claim does not fit the network")
         self.claim, self.root = claim, Bounds.within(layers, region.box, float32, region.least)
         self._region = region
@@ -218,10 +244,10 @@ def _excess(
     claim: Claim, bounds: Bounds, targets: Array, weights: Array, cells: Array, choices: Choices, stop: int = 0
 ) -> tuple[Array, Form]:
     """By how much each target's terms, mixed by `weights`, exceed the lead at least."""
-    rows, constants = claim.rows[targets], claim.constants[targets] - claim.lead
+    (at, rows), constants = claim.rows_of(targets), claim.constants[targets] - claim.lead
     mixed, sizes = (np.einsum("ik,iko->oi", weights, each) for each in (rows, np.abs(rows)))
-    bound, at_input = bounds.minimum(bounds.last, Form.full(mixed), cells, choices, stop)
-    outputs = bounds.of[-1].magnitude[:, cells]
+    bound, at_input = bounds.minimum(bounds.last, Form(at, mixed), cells, choices, stop)
+    outputs = Interval(*(end[at] for end in bounds.of[-1])).magnitude[:, cells]
     rounded = (sizes * outputs).sum(0) + (weights * (np.abs(constants) + claim.lead)).sum(1)
     excess = bound + (weights * constants).sum(1) - (weights.shape[1] + 4) * 2.0**-52 * rounded
     return np.where(np.isfinite(excess), excess, -np.inf), at_input

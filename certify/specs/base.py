@@ -10,8 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from certlight.certify.bounds.intervals import interval_minimum
+from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.graph import TINY
-from certlight.certify.graph.values import Batch
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.values import Batch, Interval
 
 
 @dataclass
@@ -36,12 +39,25 @@ class Clauses(Batch):
         """For one target of each sample."""
         return self.rows[torch.arange(len(target), device=target.device), target]
 
+    def values(self, outputs: Tensor) -> Tensor:
+        """Of each term."""
+        return (self.rows * outputs[:, None, None]).sum(-1) + self.constants
+
     def margins(self, outputs: Tensor) -> Tensor:
-        return ((self.rows * outputs[:, None, None]).sum(-1) + self.constants).amax(-1)
+        return self.values(outputs).amax(-1)
+
+    def least_margins(self, graph: Graph, bounds: list[Interval], rounding: Rounding) -> Tensor:
+        """Lower bounds from the intervals at the graph's end."""
+        terms = interval_minimum(graph, bounds, self.rows.flatten(1, 2), rounding)
+        return (terms.view_as(self.constants) + self.constants).amax(-1)
+
+    def outputs_read(self) -> Tensor:
+        """For each sample and output, whether any term has it."""
+        return (self.rows != 0).flatten(1, 2).any(1)
 
     def broken_by(self, outputs: Tensor) -> bool:
         """Whether the `outputs` of its one sample are those of a counterexample."""
-        terms = (self.rows * outputs[:, None, None]).sum(-1) + self.constants
+        terms = self.values(outputs)
         fails = (terms < -self.lead) | ((terms == 0) & (not self.lead) & self.strict)
         return self.needed > -inf and bool(fails.all(-1).any())
 
