@@ -38,6 +38,8 @@ def is_local(node: onnx.NodeProto, proto: onnx.ModelProto) -> bool:
 
 def body_of(node: onnx.NodeProto, proto: onnx.ModelProto, operands: Named) -> Body:
     function = local_function(node, proto) if is_local(node, proto) else None
+    if function:
+        _check_opsets(function, proto)
     function = function or _definition(node, opset_of(proto), operands)
     attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)}
     inputs = {own: name for own, name in zip(function.input, node.input, strict=False) if name}
@@ -50,6 +52,20 @@ def body_of(node: onnx.NodeProto, proto: onnx.ModelProto, operands: Named) -> Bo
         graph, opset_imports=list(opsets.values()), ir_version=proto.ir_version, functions=proto.functions
     )
     return Body(model, inputs, outputs)
+
+
+def _check_opsets(function: onnx.FunctionProto, proto: onnx.ModelProto) -> None:
+    """ONNX Runtime reads a function's nodes in the file's opsets, where the standard says to take the function's."""
+    own, outer = ({entry.domain: entry.version for entry in each.opset_import} for each in (function, proto))
+    for node in function.node:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        opsets = {versions.get(name) for versions in (own, outer) for name in (domain, domain or "ai.onnx")}
+        if len({_version_in(node.op_type, opset, domain) for opset in opsets if opset}) > 1:
+            raise UnsupportedError(f"with a {node.op_type} of another opset than the file's; give both one opset")
+
+
+def _version_in(operator: str, opset: int, domain: str) -> int | None:
+    return defs.get_schema(operator, opset, domain).since_version if defs.has(operator, opset, domain) else None
 
 
 def _definition(node: onnx.NodeProto, opset: int, operands: Named) -> onnx.FunctionProto:

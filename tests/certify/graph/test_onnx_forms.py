@@ -234,6 +234,15 @@ def test_a_function_that_the_runtime_may_have_a_kernel_for_is_refused(save):
         lowered(path)
 
 
+def test_a_function_of_another_opset_is_refused_also_on_constants(save):
+    """In opset 11 a softmax spans the last two axes, and in 18 only the last."""
+    body, opsets = [node("Softmax", ["a"], ["b"])], [helper.make_opsetid("", 11)]
+    nodes = [node("Old", ["c"], ["gain"], domain="mine"), node("Mul", ["x", "gain"], ["y"])]
+    path = save(nodes, (1, 2, 3), c=normal(1, 2, 3))
+    with pytest.raises(UnsupportedError, match="Softmax of another opset"):
+        lowered(extended(path, helper.make_function("mine", "Old", ["a"], ["b"], body, opsets)))
+
+
 def test_a_misread_body_is_found_behind_a_dead_relu(save, monkeypatch):
     nodes = [node("Swish", ["x"], ["a"], alpha=0.5), node("Sub", ["a", "level"], ["b"]), node("Relu", ["b"], ["y"])]
     bound = onnx_functions._bound
