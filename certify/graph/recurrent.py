@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, step by step, with the arguments of torch's functions.
+"""LSTM, GRU and RNN, step by step, with the arguments of torch's functions. ONNX's layers use the same cells.
 
 A fused kernel may add up a gate's two products and two biases in any order. torch's own decompositions make two sums
 of them, which would not cover that. Here each gate is one sum, in which the first bias is the weight of an input of 1.
@@ -40,42 +40,66 @@ def _lstm(on_input: Tensor, on_state: Tensor, bias: Tensor | None) -> Step:
     return step
 
 
+def _blended(keep: Tensor, h: Tensor, new: Tensor) -> State:
+    """This form is charged enough to cover the other that kernels use, new + keep · (h − new)."""
+    return ((1 - keep) * new + keep * h,)
+
+
 def _gru(on_input: Tensor, on_state: Tensor, bias: Tensor | None) -> Step:
     width = on_state.shape[1]
     gates_on_input, new_on_input = on_input.split([2 * width, width])
     sums = _sum_of_both(F.pad(gates_on_input, (0, 0, 0, width)), on_state, bias)
+    # A kernel may start the sum of the input's terms from the state's share.
+    new = _sum_of_both(new_on_input, torch.eye(width).to(on_input), None)
 
     def step(x: Tensor, state: State) -> State:
         (h,) = state
         gates, from_state = sums(x, h).split([2 * width, width], -1)
         reset, keep = gates.sigmoid().chunk(2, -1)
-        new = (F.linear(x, new_on_input) + reset * from_state).tanh()
-        # This form is charged enough to cover the other that kernels use, new + keep · (h − new).
-        return ((1 - keep) * new + keep * h,)
+        return _blended(keep, h, new(x, reset * from_state).tanh())
 
     return step
 
 
-def _step(cell: Cell, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Step:
+def gru_that_resets_first(on_input: Tensor, on_state: Tensor, bias: Tensor | None) -> Step:
+    """ONNX's default, which resets the state before the state's weights apply."""
+    gates, new = (
+        _sum_of_both(on_input[rows], on_state[rows], None if bias is None else bias[rows])
+        for rows in (slice(2 * on_state.shape[1]), slice(2 * on_state.shape[1], None))
+    )
+
+    def step(x: Tensor, state: State) -> State:
+        (h,) = state
+        reset, keep = gates(x, h).sigmoid().chunk(2, -1)
+        return _blended(keep, h, new(x, reset * h).tanh())
+
+    return step
+
+
+def step_of(cell: Cell, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Step:
     return cell(F.pad(w_ih, (0, 1)) if b_ih is None else torch.cat([w_ih, b_ih[:, None]], 1), w_hh, b_hh)
 
 
-def _with_one(x: Tensor) -> Tensor:
+def with_one(x: Tensor) -> Tensor:
     return F.pad(x, (0, 1), value=1.0)
 
 
 def one_step(cell: Cell, input: Tensor, hx: Any, *weights: Any) -> State:
-    return _step(cell, *weights)(_with_one(input), (hx,) if isinstance(hx, Tensor) else tuple(hx))
+    return step_of(cell, *weights)(with_one(input), (hx,) if isinstance(hx, Tensor) else tuple(hx))
 
 
-def _sweep(step: Step, inputs: Sequence[Tensor], state: State, projection: Tensor | None) -> list[State]:
-    states = []
-    for x in inputs:
+def sweep(
+    step: Step, inputs: Sequence[Tensor], state: State, backward: bool, projection: Tensor | None = None
+) -> tuple[list[Tensor], State]:
+    """The output for each of the inputs, in their order, and the last state."""
+    order = -1 if backward else 1
+    outputs = []
+    for x in inputs[::order]:
         state = step(x, state)
         if projection is not None:
             state = (F.linear(state[0], projection), *state[1:])
-        states.append(state)
-    return states
+        outputs.append(state[0])
+    return outputs[::order], state
 
 
 def all_steps(
@@ -98,19 +122,19 @@ def all_steps(
     each, unprojected = len(params) // len(starts), 4 if has_biases else 2
     time = 1 if batch_first else 0
     # Steps stay apart between layers, since a stack costs a node for each of them.
-    inputs: Sequence[Tensor] = _with_one(input).unbind(time)
+    inputs: Sequence[Tensor] = with_one(input).unbind(time)
     ends: list[State] = []
     for layer in range(num_layers):
         directions = []
-        for order in (1, -1) if bidirectional else (1,):
+        for backward in (False, True) if bidirectional else (False,):
             weights = params[len(ends) * each :][:each]
             projection = weights[-1] if each > unprojected else None
-            states = _sweep(_step(cell, *weights[:unprojected]), inputs[::order], starts[len(ends)], projection)
-            directions.append([state[0] for state in states[::order]])
-            ends.append(states[-1])
+            hidden, end = sweep(step_of(cell, *weights[:unprojected]), inputs, starts[len(ends)], backward, projection)
+            directions.append(hidden)
+            ends.append(end)
         outputs = [torch.cat(both, -1) for both in zip(*directions, strict=True)]
         if layer + 1 < num_layers:
-            inputs = [_with_one(output) for output in outputs]
+            inputs = [with_one(output) for output in outputs]
     return torch.stack(outputs, time), *(torch.stack(part) for part in zip(*ends, strict=True))
 
 

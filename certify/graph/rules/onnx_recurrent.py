@@ -1,63 +1,48 @@
-"""ONNX's RNN, GRU and LSTM, unrolled.
+"""ONNX's RNN, GRU and LSTM, as the cells of torch's layers.
 
-All terms of a gate are one dense layer, with both biases among them, since a kernel may add them up in any order.
 ONNX Runtime's tanh and sigmoid are rational functions here, which the tests find within half of a curve's allowance.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph.recurrent import CELLS, Cell, Step, gru_that_resets_first, step_of, sweep, with_one
 from certlight.certify.graph.rules.onnx_operators import Flag, add_folded
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-State = tuple[Tensor, ...]  # the hidden values, and an LSTM's cells
-Cell = Callable[[Tensor, State], State]  # from one step's inputs, with two ones after them for the biases
+
+# For each of torch's gates, its place among ONNX's.
+_GRU_GATES = [1, 0, 2]
+_LSTM_GATES = [0, 2, 3, 1]
 
 
-class _Weights(NamedTuple):
-    """Of one direction. `of_input` has the two biases as its last columns."""
-
-    of_input: Tensor
-    of_state: Tensor
-
-    @property
-    def joined(self) -> Tensor:
-        return torch.cat([self.of_input, self.of_state], 1)
-
-
-def _weights(of_input: Tensor, of_state: Tensor, biases: Tensor | None) -> list[_Weights]:
-    biases = of_input.new_zeros(len(of_input), 2 * of_input.shape[1]) if biases is None else biases
-    columns = biases.reshape(len(biases), 2, -1).transpose(1, 2)
-    return list(map(_Weights, torch.cat([of_input, columns], 2).unbind(), of_state.unbind()))
-
-
-def _gates(x: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(torch.cat([x, hidden], 1), weight)
+def _steps(
+    cells: list[Cell], gates: list[int], of_input: Tensor, of_state: Tensor, biases: Tensor | None
+) -> list[Step]:
+    """One for each direction."""
+    rows = torch.arange(of_input.shape[1]).view(len(gates), -1)[gates].flatten()
+    parts = [of_input, of_state, *([] if biases is None else biases.chunk(2, 1))]
+    return [step_of(cells[way], *(part[way][rows] for part in parts)) for way in range(len(of_input))]
 
 
 def _unrolled(
-    x: Tensor, lengths: Tensor | None, cells: list[Cell], starts: list[Tensor | None], size: int, direction: Direction
+    x: Tensor, lengths: Tensor | None, steps: list[Step], starts: list[Tensor | None], size: int, direction: Direction
 ) -> tuple[Tensor, ...]:
     """The hidden values of every step, and then each part of the last state."""
     if lengths is not None and (lengths != len(x)).any():
         raise UnsupportedError("on sequences that end early")
-    steps = F.pad(x, (0, 2), value=1.0).unbind()
+    inputs = with_one(x).unbind()
     sequences = []
     ends = []
-    for number, cell in enumerate(cells):
-        order = -1 if number or direction == "reverse" else 1
-        state = tuple(x.new_zeros(x.shape[1], size) if start is None else start[number] for start in starts)
-        hidden = []
-        for step in steps[::order]:
-            state = cell(step, state)
-            hidden.append(state[0])
-        sequences.append(torch.stack(hidden[::order]))
-        ends.append(state)
+    for way, step in enumerate(steps):
+        state = tuple(x.new_zeros(x.shape[1], size) if start is None else start[way] for start in starts)
+        hidden, end = sweep(step, inputs, state, backward=way > 0 or direction == "reverse")
+        sequences.append(torch.stack(hidden))
+        ends.append(end)
     return torch.stack(sequences, 1), *(torch.stack(parts) for parts in zip(*ends, strict=True))
 
 
@@ -66,43 +51,10 @@ def _check_activations(given: Sequence[bytes], usual: list[bytes], directions: i
         raise UnsupportedError("with other activations than the usual ones")
 
 
-def _rnn_cell(weights: _Weights, activation: bytes) -> Cell:
+def _plain_cell(activation: bytes) -> Cell:
     if activation.lower() not in (b"tanh", b"relu"):
         raise UnsupportedError("with an activation other than Tanh and Relu")
-    function = torch.tanh if activation.lower() == b"tanh" else torch.relu
-    weight = weights.joined
-    return lambda x, state: (function(_gates(x, state[0], weight)),)
-
-
-def _gru_cell(weights: _Weights, linear_before_reset: Flag) -> Cell:
-    size = weights.of_state.shape[1]
-    of_gates, of_candidate = weights.joined.split(2 * size)
-    of_state = weights.of_state[2 * size :]
-    state_bias = weights.of_input[2 * size :, -1]
-    if linear_before_reset:  # the state's share is then one more term of the sum, and has its bias within it
-        of_input = F.pad(weights.of_input[2 * size :, :-1], (0, 1))
-        of_candidate = torch.cat([of_input, torch.eye(size, dtype=of_input.dtype)], 1)
-
-    def cell(x: Tensor, state: State) -> State:
-        (hidden,) = state
-        update, reset = _gates(x, hidden, of_gates).sigmoid().chunk(2, 1)
-        kept = reset * (F.linear(hidden, of_state, state_bias) if linear_before_reset else hidden)
-        return ((1 - update) * _gates(x, kept, of_candidate).tanh() + update * hidden,)
-
-    return cell
-
-
-def _lstm_cell(weights: _Weights) -> Cell:
-    weight = weights.joined
-
-    def cell(x: Tensor, state: State) -> State:
-        hidden, memory = state
-        gates, candidate = _gates(x, hidden, weight).split(3 * weights.of_state.shape[1], 1)
-        admit, emit, keep = gates.sigmoid().chunk(3, 1)
-        memory = keep * memory + admit * candidate.tanh()
-        return emit * memory.tanh(), memory
-
-    return cell
+    return CELLS[f"rnn_{activation.lower().decode()}"]
 
 
 def rnn(
@@ -119,8 +71,8 @@ def rnn(
     direction: Direction = "forward",
     layout: Literal[0] = 0,
 ) -> tuple[Tensor, ...]:
-    cells = [_rnn_cell(each, activations[i]) for i, each in enumerate(_weights(of_input, of_state, biases))]
-    return _unrolled(x, lengths, cells, [start], hidden_size, direction)
+    steps = _steps([_plain_cell(name) for name in activations[: len(of_input)]], [0], of_input, of_state, biases)
+    return _unrolled(x, lengths, steps, [start], hidden_size, direction)
 
 
 def gru(
@@ -139,8 +91,9 @@ def gru(
     linear_before_reset: Flag = 0,
 ) -> tuple[Tensor, ...]:
     _check_activations(activations, [b"sigmoid", b"tanh"], len(of_input))
-    cells = [_gru_cell(each, linear_before_reset) for each in _weights(of_input, of_state, biases)]
-    return _unrolled(x, lengths, cells, [start], hidden_size, direction)
+    cell = CELLS["gru"] if linear_before_reset else gru_that_resets_first
+    steps = _steps([cell] * 2, _GRU_GATES, of_input, of_state, biases)
+    return _unrolled(x, lengths, steps, [start], hidden_size, direction)
 
 
 def lstm(
@@ -163,8 +116,8 @@ def lstm(
     if peepholes is not None and peepholes.any():
         raise UnsupportedError("with peepholes")
     _check_activations(activations, [b"sigmoid", b"tanh", b"tanh"], len(of_input))
-    cells = [_lstm_cell(each) for each in _weights(of_input, of_state, biases)]
-    return _unrolled(x, lengths, cells, [start, start_memory], hidden_size, direction)
+    steps = _steps([CELLS["lstm"]] * 2, _LSTM_GATES, of_input, of_state, biases)
+    return _unrolled(x, lengths, steps, [start, start_memory], hidden_size, direction)
 
 
 add_folded(RNN=rnn, GRU=gru, LSTM=lstm)
