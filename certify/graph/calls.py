@@ -23,6 +23,13 @@ def parts(result: Any) -> list[Any]:
     return [part for part in result if part is not None] if isinstance(result, tuple | list) else [result]
 
 
+def check_results(results: list[Any], types: Sequence[torch.dtype]) -> None:
+    if not results or not isinstance(results[0], Tensor) or results[0].dtype not in types:
+        raise UnsupportedError("with a result that is not a float32 or float64 tensor")
+    if not all(tensor.numel() for tensor in results):
+        raise UnsupportedError("with an empty result")
+
+
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
     """torch's functions take tensors only alone or in sequences. Its own `tree_map` takes several times as long."""
     if isinstance(argument, list | tuple):

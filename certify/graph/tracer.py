@@ -19,20 +19,20 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from certlight.certify.errors import UnsupportedError
+from certlight.certify.graph import whole_numbers
 from certlight.certify.graph.builder import Builder, Value
-from certlight.certify.graph.calls import FLOATS, WHOLE, Call, parts
+from certlight.certify.graph.calls import FLOATS, WHOLE, Call, check_results, parts
 from certlight.certify.graph.comparison import Operation, compare, described, flattened, once, unflattened
 from certlight.certify.graph.constants import WEIGHT_NORM, Constants
-from certlight.certify.graph.decompositions import assign, decomposition, may_decompose
-from certlight.certify.graph.graph import Graph, Node
+from certlight.certify.graph.decomposing import Decomposer, decompose
+from certlight.certify.graph.decompositions import assign, may_decompose
+from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.kernels import KernelWatch
 from certlight.certify.graph.memory import memory_of, run_without_overlap
 from certlight.certify.graph.modules import run_graph
-from certlight.certify.graph.recurrent import CELLS
-from certlight.certify.graph.rules import GIVE_WHOLE_NUMBERS, ONLY_ON_THE_INPUT, RULES, load_rules
+from certlight.certify.graph.rules import ONLY_ON_THE_INPUT, RULES, load_rules
 
 # These learn nothing about the values of their first argument,
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "device", "dtype", "is_cuda", "is_cpu"}
@@ -41,11 +41,6 @@ _METADATA |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "
 _METADATA |= {"is_meta", "is_sparse", "empty_like", "new_empty"}
 # and these nothing about those of the others.
 _TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-# Each name stands for all the functions that share its rule. All their tensors are operands.
-_ARITHMETIC = "where add sub rsub mul div __rdiv__ cat stack maximum minimum"
-# The input may be assigned to a constant that one of these has just made. Any other may outlive the call.
-_NEW = {"zeros", "ones", "full", "eye", "clone", "repeat", "tensor"}
-_NEW |= {"new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
 _TORCH_MODULES = {None, "torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional"}
 _TORCH_MODULES |= {"torch._C._linalg", "torch._C._special", "torch._ops.aten", run_graph.__module__}
 
@@ -93,13 +88,6 @@ def _ends_of_slices(leaves: list[Any]) -> list[Any]:
     return [end for leaf in leaves if isinstance(leaf, slice) for end in (leaf.start, leaf.stop, leaf.step)]
 
 
-def _check_results(results: list[Any], types: Sequence[torch.dtype]) -> None:
-    if not results or not isinstance(results[0], Tensor) or results[0].dtype not in types:
-        raise UnsupportedError("with a result that is not a float32 or float64 tensor")
-    if not all(tensor.numel() for tensor in results):
-        raise UnsupportedError("with an empty result")
-
-
 class _Tracer(TorchFunctionMode):
     takes_graphs = True
 
@@ -113,7 +101,7 @@ class _Tracer(TorchFunctionMode):
         # Holding a tensor keeps its id and its memory from being reused. Positions, as of a maximum, have no value.
         self.traced: dict[int, tuple[Tensor, int, Value | None]] = {}
         self.memories: set[int] = set()
-        self.new = WeakIdKeyDictionary()  # the constants that may be assigned to
+        self.decomposer = Decomposer()
         self.refusal: Refusal | None = None
         self.busy = False
         self.track(x, Value(0, tuple(x.shape)))
@@ -121,6 +109,9 @@ class _Tracer(TorchFunctionMode):
     def track(self, tensor: Tensor, value: Value | None) -> None:
         self.traced[id(tensor)] = (tensor, tensor._version, value)
         self.memories.add(memory_of(tensor) or -1)
+
+    def varies(self, tensor: Any) -> bool:
+        return id(tensor) in self.traced
 
     def value(self, argument: Any) -> Any:
         if id(argument) not in self.traced:
@@ -168,8 +159,8 @@ class _Tracer(TorchFunctionMode):
                     result = self._compute_constant(Call(func, rule, args, kwargs))
                 else:
                     result = func(*args, **kwargs)
-            if own and name in _NEW and "out" not in kwargs:
-                self.new[result] = True
+            if own and "out" not in kwargs:
+                self.decomposer.note_constant(name, result)
             return result
         if not own or not (rule or name == "__setitem__" or may_decompose(func, name)):
             self.refuse(name)
@@ -178,9 +169,9 @@ class _Tracer(TorchFunctionMode):
         try:
             with self._working():
                 if name == "__setitem__":
-                    return self._assign(Call(assign, None, args, kwargs))
+                    return self.decomposer.assign(self, args, kwargs)
                 call = Call(func, rule, args, kwargs)
-                return self._record(call) if rule else self._decompose(call)
+                return self._record(call) if rule else decompose(self, call, name)
         except UnsupportedError as error:
             self.refuse(f"{name} {error}".strip())
 
@@ -200,11 +191,12 @@ class _Tracer(TorchFunctionMode):
 
     def _record(self, call: Call) -> Any:
         symbolic = call.map(self.value)
-        _check_whole_operands(symbolic)
+        if name_of(call.function) not in _TEMPLATES:
+            whole_numbers.check_operands(symbolic)
         target = call.args[0] if call.args else call.kwargs.get("input")
         result = run_without_overlap(call)
         results = parts(result)
-        _check_results(results, (*FLOATS, *WHOLE))
+        check_results(results, (*FLOATS, *WHOLE))
         if result is target and id(result) not in self.traced:
             raise UnsupportedError("in place on a constant")
         self.builder.running_in = results[0].dtype
@@ -214,78 +206,37 @@ class _Tracer(TorchFunctionMode):
             made = self.constants.lower(symbolic, size) if self.constants else symbolic.lower(self.builder, size)
             if not all(isinstance(v, Value) and v.size == t.shape for v, t in zip(made, results, strict=False)):
                 raise UnsupportedError("with these arguments")
-            if (dtype := results[0].dtype) in WHOLE:
-                _check_whole(symbolic, dtype, self.builder.nodes[nodes_before:])
-                made = [replace(value, whole=dtype) for value in made]
-            else:
-                made = [replace(value, whole=None) if value.whole else value for value in made]
-            if self.guarded and call.function is not run_graph:
-                self._compare(call, range(len(made)))
+            made = whole_numbers.typed(made, results[0].dtype, symbolic, self.builder.nodes[nodes_before:])
+        if call.function is not run_graph:
+            self.compare(call, range(len(made)))
         for i, tensor in enumerate(results):
             self.track(tensor, made[i] if i < len(made) else None)
         return result
 
-    def _assign(self, call: Call) -> None:
-        target = call.args[0]
-        # A tensor that NumPy can see is not resizable.
-        if id(target) not in self.traced and not (target in self.new and target.untyped_storage().resizable()):
-            raise UnsupportedError("on a constant that is not new (start from torch.zeros or a clone)")
-        self._decompose(call)
-
-    def _decompose(self, call: Call) -> Any:
-        """The network gets the call's own results, so that they share memory as they do in any other run."""
-        name = name_of(call.function)
-        call.map(self.value)  # refuses every operand that has none
-        operands = self._operands(call)
-        if any(self.value(operand).whole for operand in operands) and not name.startswith("masked_fill"):
-            raise UnsupportedError("on booleans or integers that depend on the input")
-        first_node = len(self.builder.nodes)
-        stand_ins = self._stand_ins(call, operands)
-        if name in CELLS:
-            self.builder.mark_recurrent(first_node)
-        varying = [i for i, part in enumerate(stand_ins) if id(part) in self.traced]
-        _check_results([stand_ins[i] for i in varying], FLOATS)
-        made = {i: self.value(stand_ins[i]) for i in varying}
-        if self.guarded:
-            with untraced():
-                self._compare(call, varying)
-        given = {memory_of(tensor) for tensor in call.leaves(Tensor) if id(tensor) not in self.traced}
-        result = run_without_overlap(call)
-        for i, tensor in enumerate(parts(result)):
-            if i not in made:
-                if not isinstance(tensor, Tensor) or memory_of(tensor) not in given:  # but for a view of a constant
-                    raise UnsupportedError("with these arguments")
-            elif tensor.dtype not in FLOATS or tensor.shape != made[i].size:
-                raise UnsupportedError("with these arguments")
-            elif call.function is not assign and memory_of(tensor) in given:
-                raise UnsupportedError("in place on a constant")
-            else:
-                self.track(tensor, made[i])
-        return result
-
-    def _stand_ins(self, call: Call, operands: list[Tensor]) -> list[Any]:
-        """The results of its decomposition, traced on copies. The steps are compared and refused as one call."""
+    @contextmanager
+    def following_steps(self) -> Iterator[None]:
+        """Of a call that is being recorded. They are compared and refused as that one call."""
         guarded, refusal = self.guarded, self.refusal
         self.guarded = False
         try:
-            steps = decomposition(call, operands)
             with self._working(False), self:
-                return parts(steps([operand.clone() for operand in operands]))
+                yield
         except Refusal as step:
             raise UnsupportedError(step.what.partition(" ")[2]) from None
-        except UnsupportedError:
-            raise
-        except (TypeError, IndexError, ValueError, RuntimeError):
-            raise UnsupportedError("with these arguments") from None
         finally:
             self.guarded, self.refusal = guarded, refusal
 
-    def _operands(self, call: Call) -> list[Tensor]:
+    def operands(self, call: Call) -> list[Tensor]:
         return list({id(tensor): tensor for tensor in call.leaves(Tensor) if id(tensor) in self.traced}.values())
+
+    def compare(self, call: Call, results: Sequence[int]) -> None:
+        if self.guarded:
+            with untraced():
+                self._compare(call, results)
 
     def _compare(self, call: Call, results: Sequence[int]) -> None:
         """The call's graph against the call itself. The CPU's kernels are those whose rounding is known."""
-        operands = self._operands(call)
+        operands = self.operands(call)
 
         def source(*fresh: Tensor) -> list[Tensor]:
             again = call.replacing(operands, fresh).map_tensors(Tensor.cpu)
@@ -298,22 +249,6 @@ class _Tracer(TorchFunctionMode):
         words = call.map_tensors(lambda tensor: (place.get(id(tensor)), described(tensor, id(tensor) in place)))
         arguments = repr((name_of(call.function), words.args, words.kwargs))
         once(call.rule or call.function, arguments, lambda: compare(graph_of(source, operands), source, operands))
-
-
-def _check_whole_operands(call: Call) -> None:
-    """torch reads an integer tensor as a shape or an axis too, and a rule would not notice."""
-    takes_them = call.rule in GIVE_WHOLE_NUMBERS or any(call.rule is RULES[name] for name in _ARITHMETIC.split())
-    first = call.args[0] if call.args else None
-    others = [each for each in call.leaves(Value) if each.whole and each is not first]
-    if others and not takes_them and name_of(call.function) not in _TEMPLATES:
-        raise UnsupportedError("with an integer argument that depends on the input")
-
-
-def _check_whole(call: Call, dtype: torch.dtype, nodes: list[Node]) -> None:
-    """Arithmetic on integers wraps around and rounds in its own ways, so those can only be made and moved."""
-    only_moves = all(op.affine and not op.roundoffs for op, _ in nodes)
-    if call.rule not in GIVE_WHOLE_NUMBERS and not (only_moves and all(v.whole == dtype for v in call.leaves(Value))):
-        raise UnsupportedError("with a result that is not a float32 or float64 tensor")
 
 
 class _Guard(KernelWatch):

@@ -5,16 +5,18 @@ torch's own `make_fx` does the same, but imports the compiler, which takes longe
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from certlight.certify.errors import InputError, UnsupportedError, first_line
-from certlight.certify.graph.kernels import KernelWatch
+from certlight.certify.graph.calls import Call
+from certlight.certify.graph.kernels import Recorder, as_kernels
 from certlight.certify.graph.memory import memory_of
 from certlight.certify.graph.modules import run_graph
 from certlight.certify.graph.tracer import is_about_no_values, name_of
@@ -103,63 +105,41 @@ def _refuse_unseen_moves(func: Any, args: Any, kwargs: Any) -> None:
         raise UnsupportedError("a function that takes derivatives cannot assign to .data; use a second model")
 
 
-class _Kernel(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, Any]
-    results: list[Tensor]  # of the example; holding them keeps their ids from being reused
+class _Checked(Recorder):
+    """Refuses what would reach the input's values past the record."""
 
-
-class _Recorder(KernelWatch):
-    """Keeps every kernel. One whose result goes unused may still have steered the run, by its shape or an error."""
-
-    def __init__(self, x: Tensor, witness: _Witness) -> None:
-        super().__init__()
-        self.kernels: list[_Kernel] = []
+    def __init__(self, examples: list[Tensor], witness: _Witness) -> None:
+        super().__init__(examples)
         self._witness = witness
-        self._made = {id(x)}
-        self._varying = {memory_of(x)}
+        self._made = set(map(id, examples))
+        self._varying = set(map(memory_of, examples))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         with torch._C.DisableTorchFunction(), self._witness.watching():
             varying = [each for each in _tensors((args, kwargs)) if memory_of(each) in self._varying]
             if any(id(each) not in self._made for each in varying):
                 raise _refusal("an alias of a tensor that depends on the input")
-            result = func(*args, **kwargs)
+            result = super().__torch_dispatch__(func, types, args, kwargs)
             if varying and not _are_tensors(result):
                 raise _refusal("a tensor that depends on the input as a Python number")
-            results = _tensors(result)
-            if func is torch.ops.aten.lift_fresh.default:  # a literal, which each run makes anew
-                func, args = torch.ops.aten.clone.default, (result.clone(),)
-            self.kernels.append(_Kernel(func.overloadpacket, (args, kwargs), results))
-            self._made.update(map(id, results))
+            self._made.update(map(id, _tensors(result)))
             if varying:
-                self._varying.update(filter(None, map(memory_of, results)))
+                self._varying.update(filter(None, map(memory_of, _tensors(result))))
         return result
 
 
 def written_out(function: Callable[[Tensor], Any], example: Tensor) -> Callable[[Tensor], Any]:
     """For inputs shaped like `example`. It reads the weights that `function` read, and sees later changes to them."""
-    example = example.clone()
     witness = _Witness()
-    recorder = _Recorder(example, witness)
-    with suppress(Exception), witness.watching(), torch.enable_grad(), recorder, _WithinTorch(witness):
-        result = function(example)
+
+    def watched(x: Tensor) -> Any:
+        with torch.enable_grad(), _WithinTorch(witness):
+            return function(x)
+
+    with suppress(Exception), witness.watching():
+        run = as_kernels(Call(watched, None, (example,), {}), [example], partial(_Checked, witness=witness))
     if isinstance(witness.error, InputError):
         raise witness.error
     if witness.error:
         raise UnsupportedError(f"the function's derivatives cannot be written out: {first_line(witness.error)}")
-    kernels = recorder.kernels
-
-    def run(x: Tensor) -> Any:
-        values = {id(example): x}
-
-        def of_this_run(recorded: Any) -> Any:
-            return tree_map(lambda leaf: values.get(id(leaf), leaf), recorded)
-
-        for kernel in kernels:
-            args, kwargs = of_this_run(kernel.arguments)
-            values.update(zip(map(id, kernel.results), _tensors(kernel.function(*args, **kwargs)), strict=True))
-        return of_this_run(result)
-
-    return run
+    return lambda x: run([x])
