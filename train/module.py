@@ -19,6 +19,7 @@ from certlight.certify.samples import check_range, inputs_and_labels, scaled
 from certlight.certify.settings import Settings
 from certlight.certify.specs.label import check_labels
 from certlight.train.checkpoints import FORMAT, KEY
+from certlight.train.compiled import CompiledLosses
 from certlight.train.objectives import Gaussian, Objective, Standard
 from certlight.train.regularizers import L1, ReluStability, sparsity
 from certlight.train.schedules import Cosine, Decay
@@ -34,6 +35,7 @@ class Classifier(pl.LightningModule):
         regularizers: Further terms of the loss, and pruning. A second objective may stand here too.
         optimizer: Builds the optimizer from the parameters; by default Adam.
         decay: The learning rate's schedule; by default a cosine. It ends when a callback adds a scheduler of its own.
+        compile: Compile the terms of the loss as one graph: true, or a mode of `torch.compile` such as reduce-overhead.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Classifier(pl.LightningModule):
         regularizers: list[Term] | None = None,
         optimizer: OptimizerCallable = torch.optim.Adam,
         decay: Decay | None = None,
+        compile: bool | str = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -58,6 +61,7 @@ class Classifier(pl.LightningModule):
         self._term_names = [f"{name}_{i}" if name in names[:i] else name for i, name in enumerate(names)]
         for term in self.terms:
             term.initialise(network)
+        self._compiled = CompiledLosses(self.terms, "default" if compile is True else compile) if compile else None
         self.config: dict[str, Any] | None = None  # what the command line built this run from
         self._seed = torch.initial_seed()
         self._domain = Settings()
@@ -116,8 +120,9 @@ class Classifier(pl.LightningModule):
         schedules: dict[str, Any] = {"train/lr": self._set_learning_rate(epoch)}
         losses = {}
         total = torch.zeros((), device=self.device)
-        for name, term in zip(self._term_names, self.terms, strict=True):
-            if (loss := term.loss(step)) is not None:
+        each = self._compiled(step) if self._compiled else [term.loss(step) for term in self.terms]
+        for name, term, loss in zip(self._term_names, self.terms, each, strict=True):
+            if loss is not None:
                 losses[f"train/{name}"] = loss
                 total = total + term.weight * loss
             if eps := _eps_of(term):

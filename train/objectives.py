@@ -113,7 +113,7 @@ class SmoothAdv(Gaussian):
         x = step.x
         if is_zero(radius):
             return x
-        divisor = torch.as_tensor(step.scale).clamp(min=1e-30)  # a scale of 0 fixes an input
+        divisor = no_less_than(step.scale, 1e-30)  # a scale of 0 fixes an input
         with eval_mode(step.network):
             for _ in range(self.steps):
                 direction = smoothed_ascent(step, x, noise)
@@ -150,6 +150,7 @@ class PGD(Objective):
     ) -> None:
         super().__init__(weight)
         self.reach = reach_of(eps, region, change)
+        self.compiles = self.reach.compiles
         self.ramp = Ramp(ramp)
         self.eps = None if eps is None else Epsilon(eps, ramp)
         self.steps = at_least("steps", steps, 1)
@@ -200,6 +201,7 @@ class IBP(Objective):
         super().__init__(weight)
         self.norm_samples = None if norm_samples is None else at_least("norm_samples", norm_samples, 2)
         self.reach = reach_of(eps, region, change)
+        self.compiles = self.reach.compiles
         self.eps = None if eps is None else Epsilon(eps, ramp)
         self.ramp = Ramp(ramp)
         self.warmup = not_negative("warmup", warmup)

@@ -23,7 +23,9 @@ class _Orthonormal(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         tall = len(weight) > weight[0].numel()
-        with true_float32(weight.device):
+        # A compiled step cannot switch TF32 off for a part of itself.
+        is_compiling = torch.compiler.is_compiling()
+        with torch.autocast(weight.device.type, enabled=False) if is_compiling else true_float32(weight.device):
             a = weight.flatten(1).T if tall else weight.flatten(1)
             factor = torch.linalg.cholesky_ex(a @ a.T).L  # unchecked, since a check would wait for the device
             q = torch.linalg.solve_triangular(factor, a, upper=False)

@@ -39,6 +39,7 @@ class PropertyLoss(Regularizer):
     """
 
     name = "property"
+    compiles = False  # it traces the property at each step
 
     def __init__(
         self,

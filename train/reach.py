@@ -17,6 +17,8 @@ from certlight.train.threats import Threat
 class Reach(Protocol):
     """`share` is the part of its full size that the ramp has reached."""
 
+    compiles: bool
+
     def attack(self, step: Step, share: Number, steps: int, size: float) -> Tensor:
         """Adversarial inputs, after so many `steps`, each of this `size` as a share of the radius."""
 
@@ -40,6 +42,8 @@ def reach_of(eps: float | None, region: dict[str, Any] | None, change: Sequence[
 class Radius:
     """The ℓ∞ ball."""
 
+    compiles = True
+
     def __init__(self, eps: float) -> None:
         self.eps = not_negative("eps", eps)
 
@@ -53,6 +57,8 @@ class Radius:
 class Changes:
     """The moves that `change` lists, in the inputs' own units. Any `eps_scale` does not apply to them."""
 
+    compiles = True
+
     def __init__(self, change: Sequence[Any]) -> None:
         moves = moves_of(change)
         self._has_whole = any(move.whole for move in moves)
@@ -60,7 +66,7 @@ class Changes:
 
     def attack(self, step: Step, share: Number, steps: int, size: float) -> Tensor:
         if is_zero(share):
-            return step.x
+            return step.attack(0.0)
         box = self._box(step, share)
         whole = self._fields(step.x)[-1] > 0 if self._has_whole else None
         return step.attack(box, steps, size, whole=whole)

@@ -97,6 +97,7 @@ class ReluStability(Regularizer):
         self.ramp = Ramp(ramp)
         self.eps = None if eps is None else Epsilon(eps, ramp)
         self.tight = tight
+        self.compiles = not tight  # its rows are as many as the unstable ReLUs
         self.samples = None if samples is None else at_least("samples", samples, 1)
 
     def loss(self, step: Step) -> Tensor:
@@ -172,6 +173,8 @@ class ReluPruning(Regularizer):
             epochs adapt the weights to the change.
         share: The share of the inputs on which a ReLU must be on, or off.
     """
+
+    compiles = False
 
     def __init__(self, epoch: int, share: float = 0.9) -> None:
         super().__init__()

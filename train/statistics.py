@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 def batch_statistics(x: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance. For a synchronised `norm` they are those of all ranks' batches together."""
-    mean, variance = _Moments.apply(x)
+    if torch.compiler.is_compiling():  # the compiler fuses the gradient's passes by itself
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    else:
+        mean, variance = _Moments.apply(x)
     if not (isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()):
         return mean, variance
 

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.schedules import Number, Ramp, is_zero
 from certlight.train.statistics import batch_statistics
 from certlight.train.tracing import TracedNetwork, traced
+
+_WATCHING = -1  # the key of our hook on a layer; torch's own are from 0 up
 
 Around = float | Tensor | tuple[Tensor, Tensor]  # a radius, or the two ends of a box
 
@@ -118,7 +121,7 @@ class Step:
         """
         at_least("steps", steps, 1)
         if not isinstance(eps, tuple) and is_zero(eps):
-            return self.x
+            return self.x.detach()  # another tensor, so that the same passes are shared as at any other radius
         lower, upper = (end.detach() for end in self.box(eps))
         radius = (upper - lower) / 2 if isinstance(eps, tuple) else eps * self.scale
         length = radius * (2.5 / steps if step_size is None else step_size)
@@ -191,6 +194,14 @@ class Step:
                 known.graph = self.traced.graph(self.network, self._moments(known))
         return known.graph
 
+    def at(self, epoch: Number) -> Self:
+        """The same batch at another `epoch`, with nothing computed yet."""
+        other = copy(self)
+        other.epoch = epoch
+        other.points = {}
+        other._normalised = [_Normalised(None)]
+        return other
+
     def _norms_train(self) -> bool:
         return any(layer.training for layer in self._norms.values())
 
@@ -241,6 +252,7 @@ class Term:
         weight: Its factor in the loss. 0 switches it off.
     """
 
+    compiles = True  # false keeps it out of a compiled step, where no shape or branch may depend on a value
     _checked = False
 
     def __init__(self, weight: float = 1.0) -> None:
@@ -297,6 +309,8 @@ class Epsilon:
 
 def gradient_of(loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The gradient of `loss` at `x`. The weights' `grad` is left alone."""
+    if torch.compiler.is_compiling():  # `autograd.grad` would break the graph
+        return torch.func.grad(loss)(x).detach()
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         return torch.autograd.grad(loss(x), x)[0]
@@ -317,9 +331,12 @@ def at_least(name: str, value: int, least: int) -> int:
 @contextmanager
 def watching(layers: Sequence[nn.Module], on_input: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
     """While this is entered, call `on_input` with each of these layers and its input whenever it runs."""
-    hooks = [layer.register_forward_pre_hook(lambda module, inputs: on_input(module, inputs[0])) for layer in layers]
+    # torch can compile neither `register_forward_pre_hook` nor a change within a layer's table of hooks.
+    tables = [layer._forward_pre_hooks for layer in layers]
+    for layer, table in zip(layers, tables, strict=True):
+        layer._forward_pre_hooks = {**table, _WATCHING: lambda module, inputs: on_input(module, inputs[0])}
     try:
         yield
     finally:
-        for hook in hooks:
-            hook.remove()
+        for layer, table in zip(layers, tables, strict=True):
+            layer._forward_pre_hooks = table

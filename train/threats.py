@@ -60,6 +60,7 @@ class Threat:
         if settings.has_radius or not isinstance(self.cell, int | float) or not 0 <= self.cell <= 1:
             raise InputError("region needs rotate, shift, scale, brightness, contrast or patch, and a cell from 0 to 1")
         self.tries = whole("tries", self.tries, most=10_000)
+        self.compiles = bool(self.patch)  # a warped pixel's bounds take as many knots as the batch needs
         self._template: Geometry | Patch | None = None
 
     def attack(self, step: Step, share: Number, steps: int, size: float) -> Tensor:

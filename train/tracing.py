@@ -24,20 +24,16 @@ _TRACED: WeakKeyDictionary[nn.Module, TracedNetwork] = WeakKeyDictionary()
 
 def traced(network: nn.Module, x: Tensor) -> TracedNetwork:
     """The network's trace for inputs like `x`, which is made anew only if the last one no longer fits."""
-    if (known := last_trace(network, x)) is None:
-        known = _TRACED[network] = TracedNetwork(network, x)
-    return known
-
-
-def last_trace(network: nn.Module, x: Tensor) -> TracedNetwork | None:
-    known = _TRACED.get(network)
-    return known if known and known.fits(network, x) else None
+    if network not in _TRACED or not _TRACED[network].fits(network, x):
+        _TRACED[network] = TracedNetwork(network, x)
+    return _TRACED[network]
 
 
 class TracedNetwork:
     """The operations of a network, and the steps that lead from its weights to their tensors.
 
-    If those steps cannot be repeated, as when Python reads a weight's value, each `graph` is a new trace.
+    Attributes:
+        lasts: Whether those steps can be repeated. If not, as when Python reads a weight, each `graph` is a new trace.
     """
 
     def __init__(self, network: nn.Module, x: Tensor) -> None:
@@ -50,6 +46,7 @@ class TracedNetwork:
             with tape:
                 graph = self._trace(network, weights, tape)
         self._refresh = tape.function([node.op.tensors() for node in graph.nodes])
+        self.lasts = self._refresh is not None
         self._nodes = [Node(_detached(op), inputs) for op, inputs in graph.nodes]
         self._names = list(weights)
         self._constants = [_Constant(each) for each in tape.constants]

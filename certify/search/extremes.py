@@ -10,14 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.intervals import interval_bounds
 from certlight.certify.bounds.rounding import rounded_bounds
 from certlight.certify.certifier import Run
+from certlight.certify.claim import Function
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import device_of, evaluating, replay
+from certlight.certify.graph.modules import device_of, dtype_of, eval_mode, evaluating, replay
+from certlight.certify.graph.passes import folded
+from certlight.certify.graph.tracer import trace
 from certlight.certify.graph.values import Interval
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.network import Network
-from certlight.certify.properties.functions import UserFunction
+from certlight.certify.properties.functions import Closure, UserFunction
 from certlight.certify.regions.base import Region
 from certlight.certify.regions.box import Box
 from certlight.certify.results.records import Record
@@ -25,9 +29,10 @@ from certlight.certify.search.api import verify
 from certlight.certify.search.asking import Lowered, lowered_values, search_settings
 from certlight.certify.search.driver import Driver
 from certlight.certify.search.findings import Finding
-from certlight.certify.settings import Arithmetic, AskedArithmetic, check_choice
+from certlight.certify.settings import Arithmetic, AskedArithmetic, Settings, check_choice
 from certlight.certify.specs.base import Clauses, Specification
 from certlight.certify.specs.within import Within
+from certlight.certify.wrappers import read
 
 BoundMethod = Literal["ibp", "crown", "alpha_crown", "exact"]
 
@@ -159,11 +164,12 @@ def bounds(
     output: str | int | None = None,
     gap: float = 1e-4,
     timeout: float = SearchSettings.timeout,
+    differentiable: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Bounds from below and above on every output of `model`, for each box from `lower` to `upper`.
 
     They hold in the chosen `arithmetic`, under the assumptions of `Verifier`. They are float64, of shape (boxes,
-    outputs), infinite where nothing is known, and carry no gradient: to train on bounds, use a loss such as `IBP`.
+    outputs), infinite where nothing is known, and carry no gradient unless they are `differentiable`.
 
     Args:
         model: A model or a torch function, which takes the boxes' inputs as they are.
@@ -176,6 +182,8 @@ def bounds(
         output: The name or the position of the output that is meant, for a model that has several.
         gap: For `exact`, how close to the true extreme a bound must come, as for `minimize`.
         timeout: For `exact`, the seconds for each end of each output. A bound that runs out of them still holds.
+        differentiable: For training, with `ibp` or `crown`: float32 bounds with gradients for the weights and for the
+            boxes' ends. They ignore all rounding, their own too, and so are no certificate.
     """
     check_choice("method", method, BoundMethod)
     check_choice("arithmetic", arithmetic, AskedArithmetic)
@@ -183,6 +191,11 @@ def bounds(
     if not len(boxes):
         raise InputError("lower and upper hold no box")
     _check_gap(gap)
+    if differentiable:
+        if method not in ("ibp", "crown") or arithmetic != "auto":
+            raise InputError("differentiable bounds take the method ibp or crown, and cover no arithmetic")
+        ends = Interval(_with_gradient(lower, boxes.lower), _with_gradient(upper, boxes.upper))
+        return _differentiable(model, boxes, ends, method, output)
     started = monotonic()
     lowered = lowered_values(model, boxes, output, arithmetic, compares=method == "exact")
     network = lowered.network
@@ -199,6 +212,28 @@ def bounds(
         batches = torch.arange(len(boxes)).split(network.batch_size(device))
         found = [_bounds(network, boxes.take(keys).to(device), method, lowered.arithmetic) for keys in batches]
     return torch.cat([each.lower for each in found]), torch.cat([each.upper for each in found])
+
+
+def _with_gradient(given: Any, copy: Tensor) -> Tensor:
+    """A `Box` holds a copy of each end, which has lost its gradient."""
+    return given if isinstance(given, Tensor) and given.requires_grad else copy
+
+
+def _differentiable(
+    model: nn.Module | UserFunction, boxes: Box, ends: Interval, method: BoundMethod, output: str | int | None
+) -> Interval:
+    module = model if isinstance(model, nn.Module) else Closure(model, boxes.centre[:1])
+    example = boxes.centre[:1].to(device_of(module), dtype_of(module))
+    with evaluating(module):
+        module, _ = read(module, example, Function.of(Settings(output=output).settings()), classifies=False)
+    with eval_mode(module):
+        graph = folded(trace(module, example, torch.float32))
+    intervals = interval_bounds(graph, ends.to(torch.float32).to(example.device))
+    if method == "crown":
+        crown = Crown(graph, intervals)
+        crown.tighten()
+        crown.tighten_node(graph.last, steps=0)
+    return intervals[-1]
 
 
 def _bounds(network: Network, boxes: Region, method: BoundMethod, arithmetic: Arithmetic) -> Interval:

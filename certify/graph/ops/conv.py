@@ -84,7 +84,7 @@ class Conv(WeightedSum):
             rest = [size[a] + 2 * padding[a] - self._reach(rows, a) for a in (0, 1)]
             return F.conv_transpose2d(rows, self.weight, None, self.stride, padding, rest, self.groups, self.dilation)
 
-        if self.weight.requires_grad:
+        if self.weight.requires_grad or torch.compiler.is_compiling():
             return spread(rows)
         if prod(window) * max(prod(window), prod(shape)) > 2**16:
             many_small = len(rows) >= 16 and prod(window[1:]) <= 64 and self.groups == 1
