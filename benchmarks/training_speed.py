@@ -104,7 +104,7 @@ def recipe_step(name: str, largest_batch: int, compile: bool) -> Callable[[float
     for term in terms:
         term.initialise(network)
     optimizer = torch.optim.Adam(network.parameters(), 1e-5)
-    size = min(recipe["data"].get("batch_size", BATCH), largest_batch)
+    size = min(recipe.get("data", {}).get("batch_size", BATCH), largest_batch)
     x, y = torch.rand(size, *shape), torch.randint(10, (size,))
 
     def losses(step: Step) -> list[Tensor | None]:
@@ -125,16 +125,16 @@ def recipe_step(name: str, largest_batch: int, compile: bool) -> Callable[[float
 
 
 def serve(largest_batch: int, compile: bool) -> None:
-    """For each line of a recipe's name and a share of its epochs, print the seconds of one step."""
+    """For each line of a recipe's name and a share of its epochs, print the processor's seconds for one step."""
     steps: dict[str, Callable[[float], None]] = {}
     for line in sys.stdin:
         name, share = line.split()
         if name not in steps:
             steps = {name: recipe_step(name, largest_batch, compile)}
             steps[name](float(share))
-        began = time.perf_counter()
+        began = time.process_time()
         steps[name](float(share))
-        print(time.perf_counter() - began, flush=True)
+        print(time.process_time() - began, flush=True)
 
 
 def beside(args: argparse.Namespace) -> None:

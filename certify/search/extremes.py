@@ -194,8 +194,8 @@ def bounds(
     if differentiable:
         if method not in ("ibp", "crown") or arithmetic != "auto":
             raise InputError("differentiable bounds take the method ibp or crown, and cover no arithmetic")
-        ends = Interval(_with_gradient(lower, boxes.lower), _with_gradient(upper, boxes.upper))
-        return _differentiable(model, boxes, ends, method, output)
+        given = Interval(_with_gradient(lower, boxes.lower), _with_gradient(upper, boxes.upper))
+        return _differentiable(model, boxes, given, method, output)
     started = monotonic()
     lowered = lowered_values(model, boxes, output, arithmetic, compares=method == "exact")
     network = lowered.network
