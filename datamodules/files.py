@@ -22,7 +22,7 @@ def is_file_name(text: str) -> bool:
 def check_options(source: str | Path, reading: Reading, has_numbers: bool) -> None:
     """Refuse options that would have no effect on the `source`."""
     if not is_table(source):
-        for option in ("label", "ignore", "encoding"):
+        for option in ("label", "ignore", "encoding", "header"):
             if getattr(reading, option):
                 raise InputError(
                     f"--{option} is for a .csv file, and {source} is none; leave it out, or save your table as .csv"

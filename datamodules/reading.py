@@ -11,6 +11,7 @@ from certlight.certify.limits import check_sample
 
 MAX_BYTES = 8 * 2**30
 NO_LABEL = -1
+UCI_SUFFIXES = (".data", ".test")  # tables with no header, in the format of C4.5
 
 ChannelOrder = Literal["channels_first", "channels_last"]
 Transparency = Literal["white", "black", "drop"]
@@ -32,6 +33,7 @@ class Reading:
         classes: The names of the classes, in the network's order; by default sorted.
         ignore: A table's columns that are no inputs.
         encoding: Of a table's text; by default UTF-8.
+        header: The names of all columns of a table that has no line for them.
         images: The model takes images, so an array's rows are flattened ones.
         channels: How many the model takes. Grey image files are repeated over three.
         pixel_max: The number that stands for white in an array or a table.
@@ -51,6 +53,7 @@ class Reading:
     classes: list[str] | None = None
     ignore: list[str] | None = None
     encoding: str | None = None
+    header: list[str] | None = None
     images: bool = False
     channels: int | None = None
     pixel_max: float | None = None
@@ -63,7 +66,7 @@ class Reading:
         for name in ("label", "encoding"):
             if not isinstance(text := getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {text!r}")
-        for name in ("classes", "ignore", "categorical"):
+        for name in ("classes", "ignore", "categorical", "header"):
             _check_names(name, getattr(self, name))
         for name, choices in (("data_layout", get_args(ChannelOrder)), ("transparency", get_args(Transparency))):
             if (choice := getattr(self, name)) not in (None, *choices):

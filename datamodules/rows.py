@@ -1,4 +1,4 @@
-"""Tables with a header, as spreadsheets and pandas save them. Imports no torch, and pandas only to read one."""
+"""Tables, as spreadsheets, pandas and UCI save them. Imports no torch, and pandas only to read one."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ import numpy as np
 from certlight.certify.errors import InputError
 from certlight.certify.limits import MAX_CLASSES
 from certlight.datamodules.classes import MISSING, check_spellings, in_sorted_order, number, positions, spelt
-from certlight.datamodules.reading import Reading
+from certlight.datamodules.reading import UCI_SUFFIXES, Reading
 from certlight.datamodules.words import find_categories, with_places
 
 if TYPE_CHECKING:
     from certlight.datamodules.sheets import Chunk, Sheet
 
-SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (".csv", ".tsv", *UCI_SUFFIXES)
 _LARGEST = float(np.finfo(np.float32).max)
 _TOTALS = {"total", "totals", "grand total", "sum"}
 
@@ -39,8 +39,9 @@ def read_table(path: Path, reading: Reading) -> Table:
     """The inputs as they are, with their classes if `reading` names a column for them."""
     from certlight.datamodules.sheets import Sheet
 
-    sheet = Sheet(path, reading.encoding)
-    _check_header(sheet)
+    sheet = Sheet(path, reading.encoding, reading.header)
+    if not reading.header:
+        _check_header(sheet)
     label = sheet.column(reading.label) if reading.label else None
     columns = _input_columns(sheet, label, reading)
     is_for_training = reading.categorical is not None
@@ -70,7 +71,7 @@ def _check_header(sheet: Sheet) -> None:
     names = list(sheet.places)
     by_pandas = names == [str(place) for place in range(len(names))]
     if not by_pandas and all(math.isfinite(number(name.replace(",", "."))) for name in names):
-        raise InputError(f"{sheet.path} starts with numbers, so it has no header; add a line that names the columns")
+        raise InputError(f"{sheet.path} starts with numbers, so it has no header; name all its columns with --header")
 
 
 def _input_columns(sheet: Sheet, label: str | None, reading: Reading) -> list[str]:

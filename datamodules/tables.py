@@ -30,7 +30,7 @@ class TableData(ImageData):
     place of the word in the column's sorted list, which no ε moves.
 
     Args:
-        source: A .csv file with a header, or an .npz file.
+        source: A .csv file, a .data or .test file as UCI has them, or an .npz file.
         label: The table's column that holds the classes.
         range: Where the inputs lie; by default anywhere.
         eps_scale: A factor on ε and σ for each input: a list, or factors by the names of columns, or std for each
@@ -43,6 +43,7 @@ class TableData(ImageData):
         class_names: The table's classes, in the order of the outputs; by default a checkpoint's, or else sorted.
         categories: Columns that hold categories, beside those that clearly hold nothing but words.
         whole: Columns that take only whole numbers. The checkpoint records them for `certify`.
+        header: The names of all columns, for a table that has no line for them.
     """
 
     def __init__(
@@ -59,12 +60,19 @@ class TableData(ImageData):
         class_names: list[str] | None = None,
         categories: list[str] | None = None,
         whole: list[str] | None = None,
+        header: list[str] | None = None,
     ) -> None:
         super().__init__(source, DATA_DIR, batch_size, val_size, seed=seed)
         if isinstance(eps_scale, str) and eps_scale != "std":
             raise InputError(f"eps_scale must be std, a list of factors, or factors by column; got {eps_scale!r}")
         self.reading = Reading(
-            label, raw=True, ignore=ignore, encoding=encoding, classes=class_names, categorical=categories or []
+            label,
+            raw=True,
+            ignore=ignore,
+            encoding=encoding,
+            classes=class_names,
+            categorical=categories or [],
+            header=header,
         )
         self._whole = list(whole or ())
         self._range = range

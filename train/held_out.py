@@ -15,7 +15,7 @@ from certlight.datamodules.contents import Contents, Split, as_asked
 from certlight.datamodules.files import check_options
 from certlight.datamodules.fingerprints import Seen, fingerprints
 from certlight.datamodules.lazy import Lazy
-from certlight.datamodules.reading import PLAINLY, ChannelOrder, Reading, height_and_width
+from certlight.datamodules.reading import PLAINLY, UCI_SUFFIXES, ChannelOrder, Reading, height_and_width
 from certlight.datamodules.sources import DATA_DIR, NAMES, canonical, lies_in, open_source, open_test
 from certlight.datamodules.splits import draw_splits, has_same_test_split, has_same_training_split, record_of
 from certlight.train.checkpoints import OWN_DATA, Checkpoint, usable_here
@@ -132,7 +132,8 @@ class _Run:
     def reading(self) -> Reading:
         """How it read its data."""
         declared: dict[str, Any] = {
-            name: self.options.get(name) for name in ("label", "encoding", "pixel_max", "data_layout", "transparency")
+            name: self.options.get(name)
+            for name in ("label", "encoding", "header", "pixel_max", "data_layout", "transparency")
         }
         is_released = self.state.get("as_released", "size" not in self.state)
         reading = Reading(
@@ -167,9 +168,11 @@ class _Run:
 
 def _for_run(run: _Run, source: str, data_dir: str | None, asked: Reading) -> TestData:
     is_own = source == run.source
+    if not asked.header and (is_own or Path(source).suffix.lower() in UCI_SUFFIXES):  # it names no columns itself
+        asked = replace(asked, header=run.reading.header)
     about_the_file = "encoding", "ignore", "pixel_max", "data_layout"
     overrides = {name: value for name in about_the_file if (value := getattr(asked, name))}
-    run_reading = replace(run.reading, float64=asked.float64, **overrides)
+    run_reading = replace(run.reading, float64=asked.float64, header=asked.header, **overrides)
     contents = None
     if is_own:
         if source not in NAMES and not Path(source).exists():

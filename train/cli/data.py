@@ -43,6 +43,7 @@ class Source(NamedTuple):
     domain: dict[str, Any] | None = None
     ignore: list[str] | None = None
     encoding: str | None = None
+    header: list[str] | None = None
     classes: list[str] | None = None
     pixel_max: float | None = None
     data_layout: ChannelOrder | None = None
@@ -172,15 +173,18 @@ def _reading(checkpoint: Checkpoint, source: Source) -> Reading:
     network = checkpoint.network
     shape = declared_shape(network) or ()
     has_float64 = (network.file.dtype if shape else dtype_of(network)) == torch.float64
+    columns = _columns(network, source)
     return Reading(
         label=source.label,
         labelled=not source.regression,
         raw=Settings(range=(source.domain or {}).get("range", PIXELS)).limits != PIXELS,
         resize=height_and_width(source.resize),
         classes=source.classes or getattr(network, "class_names", None),
-        columns=_columns(network, source),
+        columns=columns,
+        categories=_categories(network, columns) if shape else None,
         ignore=source.ignore,
         encoding=source.encoding,
+        header=source.header,
         images=source.images or (len(shape) == 3 and sum(side != 1 for side in shape) > 1 and not source.as_released),
         pixel_max=source.pixel_max,
         data_layout=source.data_layout,
@@ -203,7 +207,15 @@ def _columns(network: nn.Module, source: Source) -> list[str] | None:
             f"the model takes columns by name ({', '.join(names)[:200]}), and {source.data} is no table's file; "
             "give a CSV file with those columns as --data"
         )
-    return in_header(names, list(Sheet(path, source.encoding).places), str(source.data))
+    return in_header(names, list(Sheet(path, source.encoding, source.header).places), str(source.data))
+
+
+def _categories(network: Any, columns: list[str] | None) -> dict[str, list[str]] | None:
+    """Those that an ONNX file lists, by the table's own names for its `columns`."""
+    if not (listed := network.category_names):
+        return None
+    names = zip(network.column_names, columns or (), strict=True)
+    return {column: listed[name] for name, column in names if name in listed}
 
 
 def _takes_channels_first(checkpoint: Checkpoint) -> bool:

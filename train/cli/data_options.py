@@ -12,6 +12,7 @@ def add_data_options(parser: Parser) -> None:
     add("--data_dir", metavar="DIR", help="where a named data set lies")
     add("--label", metavar="COLUMN", help="a table's classes; without any, the model's own predictions are certified")
     add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns that are no inputs, such as an id")
+    add("--header", nargs="+", metavar="NAME", help="all columns' names, for a table that has no line for them")
     add("--encoding", metavar="NAME", help="of a table's text, such as cp1252 or utf-16 [UTF-8]")
     add("--resize", type=count, nargs="+", metavar="SIDE", help="bring images to this side, or height and width")
     add("--samples", type=count, metavar="N", help="a seeded random subset of the test split")

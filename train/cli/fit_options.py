@@ -17,7 +17,7 @@ from certlight.train.cli import entries
 from certlight.train.cli.entries import Entry
 from certlight.train.trust import TEXT_KEYS
 
-_DATA_KEYS = ("source", "label", "ignore", "encoding", "categories", "whole")
+_DATA_KEYS = ("source", "label", "ignore", "encoding", "categories", "whole", "header")
 
 
 @dataclass
@@ -63,7 +63,7 @@ def parse(command: str, words: list[str]) -> Options:
     parser.add_argument("--data", action="append", default=[])
     parser.add_argument("--data.source", "--data.init_args.source", dest="source")
     parser.add_argument("--label", "--data.label", "--data.init_args.label")
-    for option in ("--ignore", "--categories", "--whole"):
+    for option in ("--ignore", "--categories", "--whole", "--header"):
         parser.add_argument(option, nargs="*", action="extend")
     parser.add_argument("--encoding")
     for option in {word.partition("=")[0] for word in words}:

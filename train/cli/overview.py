@@ -14,7 +14,7 @@ Train, and track certificates at every epoch. Options go on top of the recipe.
   --config RECIPE         a YAML file, or a shipped recipe [default]
   --data SOURCE           digits, mnist, cifar10, an .npz, a .csv or a folder
   --label COLUMN          a table's classes; also --ignore COLUMN, --encoding,
-                          --categories COLUMN, --whole COLUMN
+                          --categories COLUMN, --whole COLUMN, --header NAMES
   --ckpt_path FILE        resume that run
   --init_from FILE        start a new run from those weights
   --seed_everything N     the run's seed [0]
