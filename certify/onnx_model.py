@@ -14,7 +14,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from certlight.certify import onnx_outputs
+from certlight.certify import onnx_outputs, onnx_words
 from certlight.certify.errors import InputError, LimitError, UnsupportedError, first_line
 from certlight.certify.graph import onnx_columns, onnx_reader, onnx_sizes
 from certlight.certify.graph.builder import sample_shape
@@ -155,6 +155,11 @@ class _Loaded(nn.Module, DeclaresOutputs):
     def column_names(self) -> list[str] | None:
         """Those of a file that has an input for each column of a table, in the order in which this takes them."""
         return onnx_columns.column_names(self.whole.proto)
+
+    @cached_property
+    def category_names(self) -> dict[str, list[str]] | None:
+        """For each of those columns that holds words, the list in which this takes a word's place."""
+        return onnx_words.category_names(self.whole.proto) if self.column_names else None
 
     def as_a_query_sees_it(self, inputs: int) -> OnnxModel | OpaqueOnnxModel:
         """With all outputs, in the file's order. A fixed batch is one sample if it has so many `inputs`."""
@@ -334,5 +339,7 @@ def load_onnx(path: str | Path) -> OnnxModel | OpaqueOnnxModel:
     proto = read_checked(path)
     with reading(path):
         if onnx_columns.are_columns(inputs := inputs_of(proto)):
-            proto = onnx_columns.with_columns_joined(proto, inputs)
+            if any(map(onnx_columns.holds_words, inputs)):
+                proto = onnx_words.with_places_for_words(proto, onnx_columns.number_type(inputs))
+            proto = onnx_columns.with_columns_joined(proto, inputs_of(proto))
         return model_of(proto, str(path))

@@ -69,7 +69,11 @@ def with_places(sheet: Sheet, chunk: Chunk, categories: dict[str, list[str]]) ->
     cells = chunk.cells.copy() if categories else chunk.cells
     for name, words in categories.items():
         column = cells[:, sheet.places[sheet.column(name)]]
-        places = {word: str(place) for place, word in enumerate(words)}
+        places = {tidy(word): str(place) for place, word in enumerate(words)}
+        if len(places) < len(words):
+            raise InputError(
+                f"two of the model's words for {name} differ only in spaces or accents; train it on tidy ones"
+            )
         found = {cell: places.get(tidy(cell)) for cell in set(column)}
         if None in found.values():
             row = next(row for row, cell in enumerate(column) if found[cell] is None)

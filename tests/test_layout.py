@@ -35,7 +35,17 @@ LAYERS = [
         "earlier_hashes",
     ),
     *("module_outputs", "wrappers", "categories", "regions", "properties", "specs", "bounds", "lowering"),
-    *("onnx_outputs", "onnx_model", "onnx_joining", "onnx_queried", "onnx_export", "network", "evidence", "certifier"),
+    *(
+        "onnx_outputs",
+        "onnx_words",
+        "onnx_model",
+        "onnx_joining",
+        "onnx_queried",
+        "onnx_export",
+        "network",
+        "evidence",
+        "certifier",
+    ),
     *("solvers", "search", "shares", "smoothing", "lipschitz"),
 ]
 

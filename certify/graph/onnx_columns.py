@@ -16,16 +16,21 @@ _KEY = "certlight.columns"  # in the joined file's metadata, so that a copy of i
 
 
 def are_columns(inputs: list[onnx.ValueInfoProto]) -> bool:
-    """Whether there are several, and each has one entry for each row."""
+    """Whether there are several, or one of words, and each has one entry for each row."""
     shapes = [[side.dim_value for side in value.type.tensor_type.shape.dim] for value in inputs]
-    return len(inputs) > 1 and all(shape[1:] == [1] and shape[0] <= 1 for shape in shapes)
+    return (len(inputs) > 1 or any(map(holds_words, inputs))) and all(
+        shape[1:] == [1] and shape[0] <= 1 for shape in shapes
+    )
+
+
+def holds_words(column: onnx.ValueInfoProto) -> bool:
+    return column.type.tensor_type.elem_type == TensorProto.STRING
 
 
 def with_columns_joined(proto: onnx.ModelProto, columns: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
-    _check_types(columns)
     names = [column.name for column in columns]
     rows = 1 if any(column.type.tensor_type.shape.dim[0].dim_value == 1 for column in columns) else None
-    table = helper.make_tensor_value_info(_INPUT, columns[0].type.tensor_type.elem_type, (rows, len(names)))
+    table = helper.make_tensor_value_info(_INPUT, number_type(columns), (rows, len(names)))
     joined = copy.deepcopy(proto)
     if all(entry.domain not in ("", "ai.onnx") for entry in joined.opset_import):
         joined.opset_import.append(helper.make_opsetid("", 13))
@@ -39,20 +44,17 @@ def with_columns_joined(proto: onnx.ModelProto, columns: list[onnx.ValueInfoProt
     return joined
 
 
-def _check_types(columns: list[onnx.ValueInfoProto]) -> None:
+def number_type(columns: list[onnx.ValueInfoProto]) -> int:
     """A counterexample must be an input that the file takes, so no column may be rounded on its way in."""
-    kinds = {column.name: column.type.tensor_type.elem_type for column in columns}
-    if words := [name for name, kind in kinds.items() if kind == TensorProto.STRING]:
-        raise UnsupportedError(
-            f"its column {words[0]!r} holds words, and only numbers can be certified; export it without such columns"
-        )
-    first = kinds[columns[0].name]
+    kinds = {column.name: column.type.tensor_type.elem_type for column in columns if not holds_words(column)}
+    first = next(iter(kinds.values()), TensorProto.FLOAT)
     for name, kind in kinds.items():
         if kind != first or kind not in (TensorProto.FLOAT, TensorProto.DOUBLE):
             raise UnsupportedError(
-                f"its column {name!r} is {helper.tensor_dtype_to_np_dtype(kind)}, but all must be floats of one type; "
-                "export it with rows of floats, as from frame.astype('float32')"
+                f"its column {name!r} is {helper.tensor_dtype_to_np_dtype(kind)}, but all numbers must be floats of "
+                f"one type; export it with such rows, as from frame.astype({{{name!r}: 'float32'}})"
             )
+    return first
 
 
 def column_names(proto: onnx.ModelProto) -> list[str] | None:

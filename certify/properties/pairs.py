@@ -79,6 +79,9 @@ class SameAs(TwoRuns):
     def posed(self, model: nn.Module, region: Region, reader: Reader) -> Posed:
         for what, attribute in (("classes", "class_names"), ("columns", "column_names")):
             check_same_names(what, *(getattr(each, attribute, None) for each in (model, self.other)))
+        listed = [getattr(each, "category_names", None) for each in (model, self.other)]
+        if all(listed) and listed[0] != listed[1]:
+            raise InputError("the two models list other categories; give models that were trained on the same ones")
         first, second = (reader.read(each, self.tolerance is None) for each in (model, self.other))
         words = f"two models give {self._agreement}"
         return Posed(lambda x: self._agree(first(x.clone()), second(x.clone())), region, words)

@@ -97,15 +97,15 @@ def options_for(name: str, given: dict[str, Any], inputs: Inputs) -> dict[str, A
 
 def _with_categories_fixed(options: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
     """No distance moves a category: what lies between two of them is no row."""
-    state = inputs.run.trained_on
-    if not state.get("categories") or "change" in options:
+    data = inputs.data
+    if not data.get("categories") or "change" in options:
         return options
     import numpy as np
 
     scale = np.ravel(1.0 if options.get("eps_scale") is None else options["eps_scale"])
-    if len(scale) not in (1, len(state["columns"])):
-        raise InputError(f"--eps_scale has {len(scale)} factors for {len(state['columns'])} columns; give one for each")
-    is_number = np.array([name not in state["categories"] for name in state["columns"]])
+    if len(scale) not in (1, len(data["columns"])):
+        raise InputError(f"--eps_scale has {len(scale)} factors for {len(data['columns'])} columns; give one for each")
+    is_number = np.array([name not in data["categories"] for name in data["columns"]])
     return options | {"eps_scale": (scale * is_number).tolist()}
 
 

@@ -30,7 +30,7 @@ from certlight.certify.search.api import call_of, records_of
 from certlight.certify.search.asking import Asked, about_two_runs
 from certlight.certify.search.verifier import Verifier
 from certlight.certify.settings import Settings
-from certlight.train.checkpoints import load_model
+from certlight.train.checkpoints import Checkpoint, load_model
 from certlight.train.cli import methods
 from certlight.train.cli.columns import Columns
 from certlight.train.cli.data import tracked_normalisation
@@ -138,14 +138,20 @@ def against_other(args: Namespace, given: dict[str, Any], inputs: Inputs, verifi
         raise InputError(f"{args.same_as} records another normalisation; give the --mean and --std that both expect")
     for what, attribute in (("classes", "class_names"), ("columns", "column_names")):
         theirs = other.trained_on.get(what) or getattr(other.network, attribute, None)
-        check_same_names(what, inputs.run.trained_on.get(what) or inputs.data.get(what), theirs)
-    if other.trained_on and other.trained_on.get("categories") != inputs.run.trained_on.get("categories"):
+        ours = inputs.run.trained_on.get(what) or getattr(inputs.network, attribute, None) or inputs.data.get(what)
+        check_same_names(what, ours, theirs)
+    listed = [_categories_of(run) for run in (inputs.run, other)]
+    if (other.trained_on or listed[1]) and listed[0] != listed[1]:
         raise InputError(f"{args.same_as} lists other categories; give models that were trained on the same ones")
     first = inputs.x[[0]]
     if layout_for(other.network, first)(first).shape != first.shape:
         raise InputError(f"{args.same_as} takes its inputs in another shape than {tuple(first.shape[1:])}")
     words = f"The second model is {Path(args.same_as).name}, with the hash {fingerprint(other.network)[:16]}"
     return SameAs(other.network.to(best_device()), given.get("tolerance")), words
+
+
+def _categories_of(run: Checkpoint) -> dict[str, list[str]] | None:
+    return run.trained_on.get("categories") or getattr(run.network, "category_names", None)
 
 
 def about_columns(option: str, words: list[str], given: dict[str, Any], table: Columns) -> TwoRuns:

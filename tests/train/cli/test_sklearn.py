@@ -1,5 +1,8 @@
 """Pipelines from scikit-learn, through skl2onnx. scikit-learn itself is the judge."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pandas as pd
@@ -7,6 +10,7 @@ import pytest
 import torch
 from onnx import helper
 from skl2onnx import to_onnx
+from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import VotingClassifier
@@ -21,6 +25,7 @@ from sklearn.preprocessing import (
     MinMaxScaler,
     Normalizer,
     OneHotEncoder,
+    OrdinalEncoder,
     PolynomialFeatures,
     RobustScaler,
     StandardScaler,
@@ -148,14 +153,74 @@ def test_a_regression_on_a_frame_from_python(dtype, tmp_path):
         np.testing.assert_allclose(end.flatten(), pipeline.predict(frame), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [(["a", "b"] * 30, "'extra' holds words"), ([1, 2] * 30, "'extra' is int64, but all must be floats")],
-)
-def test_other_columns_are_refused(extra, message, tmp_path):
+def test_a_column_of_integers_is_refused(tmp_path):
     pipeline = make_pipeline(ColumnTransformer([("a", OneHotEncoder(), ["extra"])]), LogisticRegression())
-    with pytest.raises(certlight.InputError, match=message):
-        certlight.load(exported(pipeline, FRAME.assign(extra=extra), Y, tmp_path / "net.onnx"))
+    with pytest.raises(certlight.InputError, match="'extra' is int64, but all numbers must be floats"):
+        certlight.load(exported(pipeline, FRAME.assign(extra=[1, 2] * 30), Y, tmp_path / "net.onnx"))
+
+
+JOBS, SEXES = ["?", "clerk", "nurse", "smith"], [" f", " m"]  # pandas keeps the space after a comma
+PEOPLE = pd.DataFrame({"own job": np.resize(JOBS, 60), "age": X[:, 1], "sex": np.repeat(SEXES, 30), "note": "none"})
+RISKS = np.where(X[:, 1] + (PEOPLE["own job"] == "smith") + (PEOPLE["sex"] == " m") > 0.7, "high", "low")
+ENCODERS = {
+    "one-hot": make_pipeline(SimpleImputer(missing_values="?", strategy="most_frequent"), OneHotEncoder(drop="first")),
+    "ordinal": make_pipeline(OrdinalEncoder(), StandardScaler()),
+}
+
+
+def on_words(encoder, people=PEOPLE, path="net.onnx"):
+    steps = ColumnTransformer([("a", clone(encoder), ["sex", "own job"]), ("b", StandardScaler(), ["age"])])
+    exported(pipeline := make_pipeline(steps, mlp()), people, RISKS, path)
+    return pipeline
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_columns_of_words_against_predict(encoder, cli, rows):
+    pipeline = on_words(ENCODERS[encoder])
+    people = PEOPLE[::5].reset_index(drop=True)
+    labels = pipeline.predict(people)
+    people.assign(risk=labels).to_csv("rows.csv", index=False)
+    certify = "certify", "net.onnx", "--data", "rows.csv", "--label", "risk", "--attack", "false", "--workers", 1
+    questions = {"own job": (JOBS, "--change", "own job=any"), "sex": (SEXES, "--protected", "sex")}
+    for column, (words, *question) in questions.items():
+        cli(*certify, *question, "--out", column, "--proofs")
+        stays = np.all([pipeline.predict(people.assign(**{column: word})) == labels for word in words], 0)
+        assert 0 < stays.sum() < len(stays)
+        verdicts = [row["verdict"] for row in rows(f"{column}/exact.jsonl")]
+        assert verdicts == np.where(stays, "certified", "falsified").tolist()
+    for index, column, _, word in pd.read_csv("own job/counterexamples/exact.csv").itertuples(index=False):
+        assert pipeline.predict(people[index : index + 1].assign(**{column: word})) != labels[index]
+    cli("check", "own job", "--data", "rows.csv", "--model", "net.onnx", "--workers", 1)
+
+
+def test_words_stay_put_under_eps_and_must_be_known(cli):
+    on_words(OneHotEncoder())
+    on_words(OneHotEncoder(), PEOPLE.replace("clerk", "tailor"), "other.onnx")
+    PEOPLE[:2].assign(risk="low").to_csv("rows.csv", index=False)
+    cli(*CERTIFY)
+    assert json.loads(Path("out/summary.json").read_text())["methods"]["exact"]["settings"]["eps_scale"] == [0, 1, 0]
+    assert "lists other categories" in cli(*CERTIFY, "--same_as", "other.onnx", status=2).err
+    with pytest.raises(certlight.InputError, match="list other categories"):
+        same = certlight.SameAs(certlight.load("other.onnx"))
+        certlight.verify(certlight.load("net.onnx"), certlight.Box([[0, 0, 0]], [[0, 1, 0]]), same)
+    PEOPLE[:2].assign(risk="low", sex="x").to_csv("rows.csv", index=False)
+    assert "knows no sex 'x'" in cli(*CERTIFY, status=2).err
+
+
+def test_a_number_that_depends_on_two_columns_of_words_is_refused(tmp_path):
+    ml = {"domain": "ai.onnx.ml", "keys_strings": ["a", "b"]}
+    nodes = [
+        helper.make_node("LabelEncoder", ["p"], ["code"], values_int64s=[0, 1], **ml),
+        helper.make_node("Cast", ["code"], ["is b"], to=onnx.TensorProto.BOOL),
+        helper.make_node("Where", ["is b", "q", "p"], ["word"]),
+        helper.make_node("LabelEncoder", ["word"], ["y"], values_floats=[0.0, 1.0], **ml),
+    ]
+    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.STRING, (None, 1)) for name in "pq"]
+    graph = helper.make_graph(nodes, "net", inputs, [helper.make_tensor_value_info("y", 1, (None, 1))])
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid("ai.onnx.ml", 2)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), tmp_path / "net.onnx")
+    with pytest.raises(certlight.InputError, match="several columns of words at once"):
+        certlight.load(tmp_path / "net.onnx")
 
 
 def test_a_classifier_in_float64(tmp_path):
