@@ -243,13 +243,15 @@ class Votes:
     n: int
     alpha: float
     precision: str
+    denoiser: str | None = None
 
     def words(self) -> str:
         how = "in full precision, not in 16 bits" if self.precision == "32" else f"in the precision {self.precision}"
+        cleaned = f" Each noisy image first goes through the denoiser {self.denoiser}." if self.denoiser else ""
         return (
             f"The smoothed classifier is the network's most likely class under {self.noise} noise, σ = {self.sigma:g}. "
             f"An answer rests on at most n = {self.n} draws, and is wrong with a chance of at most α = {self.alpha:g}. "
-            f"The network votes {how}."
+            f"The network votes {how}.{cleaned}"
         )
 
 
@@ -315,7 +317,8 @@ class Claim:
         votes = None
         if kind_of(method).smoothed and "sigma" in settings:
             precision = str(settings.get("precision", "32"))
-            votes = Votes(settings["noise"], settings["sigma"], settings["n"], settings["alpha"], precision)
+            noise, sigma, n, alpha = (settings[name] for name in ("noise", "sigma", "n", "alpha"))
+            votes = Votes(noise, sigma, n, alpha, precision, settings.get("denoiser"))
         return cls(
             method=method,
             function=Function.of(settings | settled | {"layout": data.get("reading", {}).get("layout")}),

@@ -26,6 +26,7 @@ from .certify.search.verifier import Verifier as Verifier
 from .certify.smoothing.certifiers import Predict as Predict
 from .certify.smoothing.certifiers import Smoothing as Smoothing
 from .certify.smoothing.classifier import SmoothedClassifier as SmoothedClassifier
+from .certify.smoothing.denoised import Denoised as Denoised
 from .certify.specs.label import Label as Label
 from .certify.specs.within import Within as Within
 from .datamodules.images import ImageData as ImageData

@@ -19,6 +19,8 @@ class VoteSettings(Settings):
         batch_size: Noisy inputs in a forward pass; by default chosen for the network and the device.
         independent_rows: Your word that the network treats a batch's rows independently. Without it, a network for
             which that cannot be proved votes on one input at a time.
+        denoiser: A diffusion model that cleans each noisy image for a network that never saw noise: a name on the
+            Hugging Face hub, such as google/ddpm-cifar10-32, or a folder.
         precision: 32, bf16 or 16: the network runs under autocast, and is then a slightly different classifier.
         compile: Run the network through torch.compile, which may round differently.
         seed: For the noise.
@@ -32,6 +34,7 @@ class VoteSettings(Settings):
     shared_noise: bool = True
     batch_size: int | None = field(default=None, metadata=UNRECORDED)
     independent_rows: bool = field(default=False, metadata=RARE)
+    denoiser: str | None = field(default=None, metadata=RARE)
     precision: str = field(default="32", metadata={"choices": ("32", "bf16", "16")})
     compile: bool = field(default=False, metadata=UNRECORDED)
     seed: int = field(default=0, metadata={"words": "index"})
@@ -86,5 +89,5 @@ class PredictSettings(VoteSettings):
 
     names = ("predict",)
     implementation = "certlight.certify.smoothing.certifiers.Predict"
-    inherits = ("sigma", "noise", "n", "alpha")
+    inherits = ("sigma", "noise", "n", "alpha", "denoiser")
     proves = False

@@ -12,7 +12,7 @@ from certlight.certify.proofs import NoEvidenceError, require
 from certlight.certify.proofs.files import Files
 
 VOTE_SETTINGS = {"sigma", "noise", "n", "n0", "alpha", "radius", "two_sided", "shared_noise", "precision"}
-VOTE_SETTINGS |= {"independent_rows"}
+VOTE_SETTINGS |= {"independent_rows", "denoiser", "denoiser_sha256"}
 
 # The law of a noisy input is within this total variation of the exact one. Discrete noise has a bound of its own.
 ALLOWANCE = 2.0**-23

@@ -3,8 +3,10 @@
 import bisect
 import math
 import time
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +20,7 @@ from certlight.certify.proofs.votes import ALLOWANCE
 from certlight.certify.results.records import Record, Verdict
 from certlight.certify.samples import scaled
 from certlight.certify.settings import PIXELS, whole
-from certlight.certify.smoothing import procedures, statistics
+from certlight.certify.smoothing import denoised, procedures, statistics
 from certlight.certify.smoothing.forward import MOST_IMAGES, PRECISIONS, TRIAL_ROWS, Voter
 from certlight.certify.smoothing.inputs import InFloat32, NoisyInputs, OnGrid
 from certlight.certify.smoothing.noise import make_noise
@@ -49,6 +51,10 @@ class _Voting(VoteSettings, Certifier):
             raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.noise == "discrete" and (self.limits != PIXELS or self.eps_scale is not None):
             raise InputError("discrete noise is for images in the range 0 1, without eps_scale; use gaussian")
+        if self.denoiser is not None:
+            if self.limits != PIXELS or self.eps_scale is not None:
+                raise InputError("a denoiser is for images in the range 0 1, without eps_scale; leave those out")
+            self.denoiser = str(self.denoiser)
         self.alpha = float(self.alpha)
         self.n = whole("n", self.n)
         self.seed = whole("seed", self.seed, 0, 2**64)
@@ -57,6 +63,24 @@ class _Voting(VoteSettings, Certifier):
     def check_samples(self, x: Tensor) -> None:
         super().check_samples(x)
         self.distribution.check(x)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({} if self.denoiser is None else {"denoiser_sha256": self._denoiser_sha256})
+
+    @cached_property
+    def _denoiser_sha256(self) -> str:
+        return denoised.digest(str(self.denoiser))
+
+    def _function(self, model: nn.Module) -> nn.Module:
+        for inner in (each for each in model.modules() if isinstance(each, denoised.Denoiser)):
+            if self.mean is not None or self.std is not None or self.denoiser is not None:
+                raise InputError("Denoised takes plain pixels; give mean and std to it, and no second denoiser")
+            if inner.sigma != self.sigma:
+                warnings.warn(f"the denoiser is set for σ = {inner.sigma:g}, not {self.sigma:g}", stacklevel=1)
+        if self.denoiser is None:
+            return model
+        denoised.check_unchanged(self.denoiser, self._denoiser_sha256)  # this may be a worker on another machine
+        return denoised.Denoised(model, self.denoiser, self.sigma)
 
     def _check(self, task: Task) -> None:
         self._voter(task.model, task.example)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from certlight.certify.proofs.files import Files
 from certlight.certify.proofs.votes import is_assumed, proved_radius
 from certlight.certify.results.records import Record
+from certlight.certify.smoothing import denoised
 from certlight.certify.smoothing.certifiers import Predict, Smoothing
 from certlight.certify.smoothing.inputs import InFloat32, NoisyInputs
 
@@ -35,6 +36,9 @@ def redraw(
 ) -> Redrawn:
     """`method` is smoothing or predict, and `model` is the user's, on the device that is to run it."""
     settings = files.index["methods"][method]["settings"]
+    if "denoiser" in settings:
+        denoised.folder_of(settings["denoiser"], download=False)
+        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"))
     records = {record["index"]: record for record in files.records(method)}
     failed = []
     shortfall = 0.0

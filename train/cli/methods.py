@@ -120,6 +120,10 @@ def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
     options = options_for(name, given, inputs)
     if lacking := kind.lacks(options):
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
+    if "denoiser" in options.keys() - given.keys():
+        from certlight.certify.smoothing.denoised import folder_of
+
+        folder_of(options["denoiser"], download=False)
     return kind.build(name, options)
 
 
