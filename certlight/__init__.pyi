@@ -56,6 +56,7 @@ from .train.objectives import SmoothAdv as SmoothAdv
 from .train.objectives import Standard as Standard
 from .train.orthogonal import OrthogonalNet as OrthogonalNet
 from .train.properties import PropertyLoss as PropertyLoss
+from .train.regression import Regression as Regression
 from .train.regularizers import L1 as L1
 from .train.regularizers import Regularizer as Regularizer
 from .train.regularizers import ReluPruning as ReluPruning

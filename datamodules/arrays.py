@@ -69,10 +69,23 @@ def read_arrays(path: Path, reading: Reading) -> Contents:
     for split, (x_key, y_key) in keys.items():
         x, stored = samples(Member(path, by_key[x_key]), f"{path}: {x_key}", reading)
         if y_key and reading.labelled:
-            splits[split] = x, _labels(Member(path, by_key[y_key]).whole, len(x), f"{path}: {y_key}")
+            checked = _targets if reading.targets else _labels
+            splits[split] = x, checked(Member(path, by_key[y_key]).whole, len(x), f"{path}: {y_key}")
         else:
             splits[split] = unlabelled(x)
     return Contents(splits, stored=stored)
+
+
+def _targets(y: np.ndarray, size: int, name: str) -> Tensor:
+    if (
+        y.ndim not in (1, 2)
+        or len(y) != size
+        or not y.size
+        or y.dtype.kind not in "fiu"
+        or not (np.abs(y) < 1e38).all()
+    ):
+        raise InputError(f"{name} must hold a finite number, or a row of them, for each of the {size} samples")
+    return torch.from_numpy(y.reshape(size, -1).astype(np.float64))
 
 
 def _labels(y: np.ndarray, size: int, name: str) -> Tensor:

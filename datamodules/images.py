@@ -152,6 +152,8 @@ class ImageData(pl.LightningDataModule):
         """The splits, of which only the labels are read yet."""
         earlier = Seen.in_state(self._earlier)
         splits = draw_splits(canonical(self.source), self._contents, self.val_size, self.seed, earlier)
+        if splits["train"][1].is_floating_point():  # a regression's targets
+            return splits
         if (splits["train"][1] == NO_LABEL).any():
             raise InputError(f"{self.source} has no labels to train on; for a table, name their column with --label")
         _check_classes(self.source, torch.cat([y for _, y in splits.values()]).unique())
@@ -177,6 +179,8 @@ class ImageData(pl.LightningDataModule):
 
     @property
     def classes(self) -> int:
+        if self.reading.targets:
+            return self.opened["train"][1].shape[1]
         if self.reading.classes and self._contents.classes:
             return len(self.reading.classes)
         return 1 + max(int(y.max()) for _, y in self.opened.values())
@@ -272,7 +276,7 @@ def _check_classes(source: str, present: Tensor) -> None:
     if (largest := int(present[-1])) >= min(MAX_CLASSES, max(1000, 2 * len(present))):
         raise InputError(
             f"{source} has the label {largest}, among {len(present)} distinct ones; mend it if it is a stray, or else "
-            f"number the classes from 0 without gaps, up to {MAX_CLASSES:,}"
+            f"number the classes from 0 without gaps, up to {MAX_CLASSES:,}. For a regression, give --tolerance"
         )
 
 

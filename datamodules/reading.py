@@ -23,7 +23,8 @@ class Reading:
 
     Attributes:
         label: A table's column that holds the classes.
-        labelled: False for a regression, whose targets are not read.
+        labelled: False where the labels are not needed, and are not read.
+        targets: The labels are a regression's: a row of real numbers for each sample.
         raw: Take numbers as they are, and not as pixels in [0, 1].
         resize: The height and width that images are brought to.
         columns: A table's inputs, in the network's order; by default all but `label` and `ignore`.
@@ -45,6 +46,7 @@ class Reading:
 
     label: str | None = None
     labelled: bool = True
+    targets: bool = False
     raw: bool = False
     resize: tuple[int, int] | None = None
     columns: list[str] | None = None

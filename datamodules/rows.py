@@ -45,11 +45,16 @@ def read_table(path: Path, reading: Reading) -> Table:
     label = sheet.column(reading.label) if reading.label else None
     columns = _input_columns(sheet, label, reading)
     is_for_training = reading.categorical is not None
-    inputs = _Numbers(sheet, columns, is_for_training)
+    remedy = "mend it, or leave the column out with --ignore, or if it holds the classes, name it with --label"
+    if is_for_training:
+        remedy += ", or if it holds categories, with --categories"
+    inputs = _Numbers(sheet, columns, remedy)
     categories = reading.categories or {}
     if is_for_training and not reading.columns:
         categories = find_categories(sheet, columns, reading.categorical or ())
-    labels = _Labels(sheet, label, reading.classes, is_for_training) if label and reading.labelled else None
+    labels: _Labels | _Targets | None = None
+    if label and reading.labelled:
+        labels = _Targets(sheet, label) if reading.targets else _Labels(sheet, label, reading.classes)
     dtype = np.float64 if reading.float64 else np.float32
     with TemporaryFile() as file:
         chunk = None
@@ -98,9 +103,9 @@ def _check_no_totals(sheet: Sheet, last: Chunk, repeated: set[str], classes: lis
 class _Numbers:
     """Reads columns of numbers. Unless commas part the cells, the decimal mark may be a comma."""
 
-    def __init__(self, sheet: Sheet, columns: list[str], is_for_training: bool) -> None:
+    def __init__(self, sheet: Sheet, columns: list[str], remedy: str) -> None:
         self.columns = columns
-        self._is_for_training = is_for_training
+        self._remedy = remedy  # for a cell that is no number
         self._sheet = sheet
         self._places = [sheet.places[name] for name in columns]
         self._examples: dict[str, str] = {}  # for each mark, a cell that has it
@@ -115,11 +120,9 @@ class _Numbers:
         if len(unread):
             row, column = unread[0]
             example = "1234,5" if "," in self._examples else "1234.5"
-            as_words = ", or if it holds categories, with --categories" if self._is_for_training else ""
             raise InputError(
                 f"{self._sheet.path}, line {chunk.lines[row]}: the column {self.columns[column]!r} holds "
-                f"{cells[row, column].strip()[:40]!r}, which is not a number like {example}; mend it, or leave the "
-                f"column out with --ignore, or if it holds the classes, name it with --label{as_words}"
+                f"{cells[row, column].strip()[:40]!r}, which is not a number like {example}; {self._remedy}"
             )
         return values
 
@@ -158,12 +161,29 @@ class _Numbers:
             )
 
 
+class _Targets:
+    """Collects a regression's column."""
+
+    def __init__(self, sheet: Sheet, column: str) -> None:
+        self._numbers = _Numbers(sheet, [column], "mend it, or remove the row")
+        self._rows: list[np.ndarray] = []
+
+    def add(self, chunk: Chunk) -> None:
+        self._rows.append(self._numbers.read(chunk))
+
+    def repeated(self) -> set[str]:
+        return set()
+
+    def numbered(self) -> tuple[np.ndarray, None]:
+        self._numbers.check_marks()
+        return np.concatenate(self._rows), None
+
+
 class _Labels:
     """Collects a column of labels, and numbers them once all are known."""
 
-    def __init__(self, sheet: Sheet, column: str, classes: list[str] | None, is_for_training: bool) -> None:
+    def __init__(self, sheet: Sheet, column: str, classes: list[str] | None) -> None:
         self._sheet = sheet
-        self._is_for_training = is_for_training
         self._column = column
         self._classes = classes
         self._codes: dict[str, int] = {}  # each name's number, in the order in which they came
@@ -185,8 +205,6 @@ class _Labels:
             if self._classes is None and (value % 1 > 0 or len(self._codes) == MAX_CLASSES):
                 what = "fractions" if value % 1 > 0 else f"over {MAX_CLASSES:,} different values"
                 remedy = "for a regression, give --tolerance"
-                if self._is_for_training:
-                    remedy = "fit trains no regression, so name a column of classes with --label"
                 raise InputError(f"{self._sheet.path}: {self._column!r} holds {what}, not classes; {remedy}")
             self._codes[name] = len(self._codes)
             self._first_lines[name] = line

@@ -1,5 +1,6 @@
 """Tables, and arrays whose numbers are no pixels."""
 
+import math
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.datamodules import lazy
+from certlight.datamodules.classes import number
 from certlight.datamodules.contents import Contents
 from certlight.datamodules.images import ImageData
 from certlight.datamodules.lazy import Lazy
@@ -20,6 +22,7 @@ from certlight.datamodules.rows import by_column
 from certlight.datamodules.sources import DATA_DIR, open_source
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?id|index|row[\W_]?(id|no|num|number)?|unnamed: \d+)|.*[a-z]I[dD]")
+_MOST_PLAIN_CLASSES = 20  # more different numbers may well be amounts
 _FEWEST_IDS = 10  # fewer different numbers prove nothing
 
 
@@ -44,6 +47,8 @@ class TableData(ImageData):
         categories: Columns that hold categories, beside those that clearly hold nothing but words.
         whole: Columns that take only whole numbers. The checkpoint records them for `certify`.
         header: The names of all columns, for a table that has no line for them.
+        regression: Whether the labels are numbers to estimate, and not classes. It must be said if a table's labels are
+            more than 20 different whole numbers.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class TableData(ImageData):
         categories: list[str] | None = None,
         whole: list[str] | None = None,
         header: list[str] | None = None,
+        regression: bool | None = None,
     ) -> None:
         super().__init__(source, DATA_DIR, batch_size, val_size, seed=seed)
         if isinstance(eps_scale, str) and eps_scale != "std":
@@ -74,6 +80,10 @@ class TableData(ImageData):
             categorical=categories or [],
             header=header,
         )
+        if regression and class_names:
+            raise InputError("a regression has no classes; leave out class_names")
+        self.reading = replace(self.reading, targets=bool(regression))
+        self._regression = regression
         self._whole = list(whole or ())
         self._range = range
         self._eps_scale = eps_scale
@@ -90,7 +100,7 @@ class TableData(ImageData):
         elif self._in_deviations:
             # With a checkpoint, ε keeps the size that it had in that run.
             remembered = self._earlier.get("std")
-            scale = (self._typical.std(0).nan_to_num() if remembered is None else remembered).tolist()
+            scale = (self.typical.std(0).nan_to_num() if remembered is None else remembered).tolist()
         if any(sizes := self._category_sizes):
             factors = [1.0] * len(sizes) if scale is None else scale
             if len(factors) != len(sizes):
@@ -113,6 +123,8 @@ class TableData(ImageData):
         super().setup(stage)
         if self._in_deviations:
             self._note("ε is in standard deviations of each column; eps_scale sets other units")
+        if (count := self._numbers_taken_for_classes(self._contents)) > 2:
+            self._note(f"the labels are taken as {count} classes; for a regression, give --tolerance")
         if names := ", ".join(self._contents.categories or ()):
             self._note(f"these columns are categories, each given to the network as its place in a list: {names}")
 
@@ -131,7 +143,19 @@ class TableData(ImageData):
         if contents.columns and not reading.columns and self.reading.ignore != []:
             self._check_no_ids(contents.test[0], contents.columns, contents.categories or ())
         self._check_kinds(contents)
+        if contents.columns and (count := self._numbers_taken_for_classes(contents)) > _MOST_PLAIN_CLASSES:
+            raise InputError(
+                f"{self.source}: the labels are {count} different numbers, which may be classes or amounts; for a "
+                "regression give --tolerance, and for classes --data.regression false"
+            )
         return contents
+
+    def _numbers_taken_for_classes(self, contents: Contents) -> int:
+        """How many there are, if neither the user nor an earlier run has said that they are classes."""
+        is_said = self._regression is not None or self.reading.classes or self._earlier
+        if is_said or any(math.isnan(number(name)) for name in contents.classes or ()):
+            return 0
+        return len(contents.test[1].unique())
 
     def _check_kinds(self, contents: Contents) -> None:
         columns = contents.columns or []
@@ -164,15 +188,22 @@ class TableData(ImageData):
                 warnings.warn(f"{doubt}; if it is one, add it to --ignore", stacklevel=2)
 
     @property
-    def _typical(self) -> Tensor:
+    def typical(self) -> Tensor:
         """The training samples, or evenly spaced ones if they are too many for the memory."""
         x = self.opened["train"][0].then(Tensor.float)
         return x.load() if x.nbytes <= lazy.IN_MEMORY else x.spread()
 
     def network_arguments(self) -> dict[str, Any]:
         """The shipped networks standardise each column, or each channel, and make each category one-hot."""
-        columns = self._typical.transpose(0, 1).flatten(1)
-        std = columns.std(1).nan_to_num()
-        std[std == 0] = 1
-        arguments = super().network_arguments() | {"mean": columns.mean(1).tolist(), "std": std.tolist()}
+        mean, std = _moments(self.typical.transpose(0, 1).flatten(1))
+        arguments = super().network_arguments() | {"mean": mean, "std": std}
+        if self._regression:
+            arguments["target_mean"], arguments["target_std"] = _moments(self.opened["train"][1].T)
         return arguments | ({"categories": self._category_sizes} if self._contents.categories else {})
+
+
+def _moments(rows: Tensor) -> tuple[list[float], list[float]]:
+    """Each row's mean, and a standard deviation that can be divided by."""
+    std = rows.std(1).nan_to_num()
+    std[std == 0] = 1
+    return rows.mean(1).tolist(), std.tolist()

@@ -65,6 +65,10 @@ class Checkpoint:
     built_by: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_regression(self) -> bool:
+        return bool(self.data and self.data["class_path"] in OWN_DATA and self.data["init_args"].get("regression"))
+
 
 def read(path: str | Path, trust: bool = False) -> Any:
     """What a file holds, with its tensors on the CPU, and the settings of a run as `fit` would store them today."""

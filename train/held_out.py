@@ -138,6 +138,7 @@ class _Run:
         is_released = self.state.get("as_released", "size" not in self.state)
         reading = Reading(
             raw=self.is_table,
+            targets=bool(self.options.get("regression")),
             images=not self.is_table,
             resize=height_and_width(self.options.get("resize")),
             as_released=is_released and not self.is_table,

@@ -9,20 +9,20 @@ import torch
 from pytorch_lightning.cli import OptimizerCallable
 from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor, nn
-from torchmetrics import CatMetric
 
+from certlight.callbacks.base import Certification
 from certlight.callbacks.packages import check_strategy
 from certlight.callbacks.smoothing import SmoothingCertification
 from certlight.certify.errors import InputError, RunError, first_line
 from certlight.certify.graph.modules import broken_weights, eval_mode
 from certlight.certify.samples import check_range, inputs_and_labels, scaled
 from certlight.certify.settings import Settings
-from certlight.certify.specs.label import check_labels
 from certlight.train.checkpoints import FORMAT, KEY
 from certlight.train.compiled import CompiledLosses
 from certlight.train.objectives import Gaussian, Objective, Standard
 from certlight.train.regularizers import L1, ReluStability, sparsity
 from certlight.train.schedules import Cosine, Decay
+from certlight.train.scores import Accuracy, Errors
 from certlight.train.step import Epsilon, Step, Term
 
 
@@ -31,7 +31,8 @@ class Classifier(pl.LightningModule):
 
     Args:
         network: Turns images in [0, 1] into logits. Any `nn.Module`, by class path.
-        objective: The main term of the loss; by default cross-entropy on the clean images.
+        objective: The main term of the loss; by default cross-entropy on the clean images. With `Regression`, the
+            network estimates numbers.
         regularizers: Further terms of the loss, and pruning. A second objective may stand here too.
         optimizer: Builds the optimizer from the parameters; by default Adam.
         decay: The learning rate's schedule; by default a cosine. It ends when a callback adds a scheduler of its own.
@@ -52,10 +53,14 @@ class Classifier(pl.LightningModule):
         self.optimizer = optimizer
         self.decay = decay or Cosine()
         self.terms = [term for term in (objective or Standard(), *(regularizers or ())) if term.weight]
-        if not any(isinstance(term, Objective) for term in self.terms):
+        self._objectives = [term for term in self.terms if isinstance(term, Objective)]
+        if not self._objectives:
             raise InputError(
                 "every objective has weight 0, so nothing would be learnt; choose Standard for clean images"
             )
+        self.classifies = self._objectives[0].classifies
+        if any(each.classifies != self.classifies for each in self._objectives):
+            raise InputError("one objective is for classes and another for a regression; keep one kind")
         names = [term.name for term in self.terms]
         # In the logs, a name that occurs again gets the term's position.
         self._term_names = [f"{name}_{i}" if name in names[:i] else name for i, name in enumerate(names)]
@@ -67,8 +72,7 @@ class Classifier(pl.LightningModule):
         self._domain = Settings()
         self._checked_a_batch = False
         self._warned_of_collapse = False
-        self._predictions = CatMetric()
-        self._labels = CatMetric()
+        self._scores = Accuracy() if self.classifies else Errors()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -80,6 +84,8 @@ class Classifier(pl.LightningModule):
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, SmoothingCertification) and (warning := callback.mismatch(**noise)):
                 rank_zero_warn(warning)
+        if not self.classifies:
+            _check_no_classes(self.trainer.callbacks)  # type: ignore[attr-defined]
 
     def adopt_domain(self, datamodule: Any) -> None:
         """Take `range` and `eps_scale` from a data module that has them, and check each ε against those."""
@@ -147,8 +153,7 @@ class Classifier(pl.LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if dataloader_idx == 0:
             x, y = self._unpack(batch)
-            self._predictions.update(self(x).argmax(1))
-            self._labels.update(y)
+            self._scores.update(self(x), y)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
@@ -157,15 +162,15 @@ class Classifier(pl.LightningModule):
         return self(batch if isinstance(batch, Tensor) else self._unpack(batch)[0])
 
     def on_validation_epoch_end(self) -> None:
-        predictions, labels = self._take_predictions()
-        self.log("val/acc", (predictions == labels).float().mean(), prog_bar=True, sync_dist=True)
+        for name, score in self._scores.take().items():
+            self.log(f"val/{name}", score, prog_bar=name != "mae", sync_dist=True)
         self.log("val/sparsity", sparsity(self.network), sync_dist=True)
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and not self._warned_of_collapse:
-            self._warn_of_collapse(predictions, labels)
+            self._warn_of_collapse()
 
     def on_test_epoch_end(self) -> None:
-        predictions, labels = self._take_predictions()
-        self.log("test/acc", (predictions == labels).float().mean(), sync_dist=True)
+        for name, score in self._scores.take().items():
+            self.log(f"test/{name}", score, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_finite()
@@ -213,25 +218,20 @@ class Classifier(pl.LightningModule):
         for term in self.terms:
             term.finish(self.network, lambda tensor: self.trainer.strategy.reduce(tensor, reduce_op="sum"))
 
-    def _take_predictions(self) -> tuple[Tensor, Tensor]:
-        """All ranks' predictions and labels since the last call."""
-        predictions = self._predictions.compute().long().view(-1)
-        labels = self._labels.compute().long().view(-1)
-        self._predictions.reset()
-        self._labels.reset()
-        return predictions, labels
-
     def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
         x, y = inputs_and_labels(batch, "loader's")
         x = scaled(x).to(self.dtype)
         if not self._checked_a_batch:
             self._check_batch(x, y)
-        return x, y.long()
+        return x, y.long() if self.classifies else y
 
     def _check_batch(self, x: Tensor, y: Tensor) -> None:
         check_range(x, self._domain.limits)
-        if y.shape != (len(x),) or y.is_floating_point():
-            raise InputError(f"a batch has {y.dtype} labels of shape {tuple(y.shape)}; give one integer for each image")
+        if self.classifies and (y.shape != (len(x),) or y.is_floating_point()):
+            raise InputError(
+                f"a batch has {y.dtype} labels of shape {tuple(y.shape)}; give one integer for each image, or for a "
+                "regression the objective Regression"
+            )
         try:
             # Autocast would keep the weights that it casts here, which have no gradient, for the rest of the step.
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False), eval_mode(self.network):
@@ -240,17 +240,16 @@ class Classifier(pl.LightningModule):
             raise InputError(
                 f"the network does not take images of shape {tuple(x.shape[1:])} ({first_line(error)}); set its shape"
             ) from None
-        check_labels(y, logits.shape[-1])
+        self._objectives[0].check_labels(y, logits.shape[-1])
         self._checked_a_batch = True
 
-    def _warn_of_collapse(self, predictions: Tensor, labels: Tensor) -> None:
-        """Warn if nearly every prediction is one class, unless the labels are as lopsided."""
-        counts = predictions.bincount()
-        if counts.max() >= 0.98 * len(labels) and labels.bincount().max() < 0.9 * len(labels):
+    def _warn_of_collapse(self) -> None:
+        if self._scores.collapse:
+            favourite, share = self._scores.collapse
             self._warned_of_collapse = True
             rank_zero_warn(
-                f"the network has collapsed: after epoch {self.current_epoch} it gives class {int(counts.argmax())} to "
-                f"{counts.max() / len(labels):.0%} of the validation images, which is easy to certify and of no use. "
+                f"the network has collapsed: after epoch {self.current_epoch} it gives class {favourite} to "
+                f"{share:.0%} of the validation images, which is easy to certify and of no use. "
                 f"Likely cause: {' or '.join(self._causes_of_collapse())}"
             )
 
@@ -264,6 +263,13 @@ class Classifier(pl.LightningModule):
             elif _eps_of(term):
                 causes.append(f"{type(term).__name__}'s eps rises too fast or too far (lengthen its ramp)")
         return causes or ["the learning rate is too high"]
+
+
+def _check_no_classes(callbacks: list[Any]) -> None:
+    """A regression's outputs could pass for logits."""
+    for callback in callbacks:
+        if isinstance(callback, Certification) and any(each.classifies for each in callback.certifiers):
+            raise InputError(f"a regression has no class for {type(callback).__name__} to track; give --tolerance")
 
 
 def _eps_of(term: Term) -> Epsilon | None:

@@ -33,6 +33,11 @@ class Normalize(nn.Module):
         return (x - self.mean.view(shape)) / self.std.view(shape)
 
 
+class _InTargetUnits(Normalize):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.std.flatten() + self.mean.flatten()
+
+
 class PrunableReLU(nn.Module):
     """A ReLU whose units can be pruned. A unit's `state` is 0 for a ReLU, 1 for the identity and −1 for zero."""
 
@@ -77,6 +82,8 @@ class Network(nn.Module):
         mean: Subtracted from each channel.
         std: Divides each channel.
         categories: For each column of a table, its number of categories, or 0. A category becomes one-hot.
+        target_mean: For a regression, added to each output, so that the last layer works with numbers near 0.
+        target_std: Multiplies each output before that.
     """
 
     def __init__(
@@ -86,6 +93,8 @@ class Network(nn.Module):
         mean: list[float] | None = None,
         std: list[float] | None = None,
         categories: list[int] | None = None,
+        target_mean: list[float] | None = None,
+        target_std: list[float] | None = None,
     ) -> None:
         super().__init__()
         self.layers = nn.Sequential()
@@ -105,9 +114,13 @@ class Network(nn.Module):
             self._add(Normalize(mean, std))
         if categories and any(categories):
             self._add(OneHot(categories))
+        self.targets = None
+        if target_mean or target_std:
+            self.targets = _InTargetUnits(target_mean or [0.0], target_std or [1.0])
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        outputs = self.layers(x)
+        return outputs if self.targets is None else self.targets(outputs)
 
     @property
     def _width(self) -> int:

@@ -81,7 +81,7 @@ class Progress(ProgressBar):
         if self._validated_epoch != trainer.current_epoch:
             stale.append("val/")
         return {
-            _short_name(name): f"{value:.1%}"
+            _short_name(name): f"{value:.4g}" if name.endswith("/rmse") else f"{value:.1%}"
             for name, value in sorted(trainer.progress_bar_metrics.items())
             if not name.startswith(tuple(stale))
         }

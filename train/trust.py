@@ -12,7 +12,7 @@ from certlight.certify.errors import InputError
 _ALLOWED = {
     "certlight": "CNN CNN5 CNN7 LeNet LipschitzNet MLP MaxMin OrthogonalNet ResNet ViT CCIBP Consistency CrownIBP "
     "Gaussian IBP MTLIBP Margin PGD SABR SmoothAdv SmoothMix Standard L1 ReluPruning ReluStability WeightPruning "
-    "Cosine Milestones ImageData TableData ExactCertification LipschitzCertification SmoothingCertification",
+    "Cosine Milestones Regression ImageData TableData ExactCertification LipschitzCertification SmoothingCertification",
     "torch.nn": "Conv1d Conv2d Flatten Identity LeakyReLU Linear PReLU ReLU",
     "torch.optim": "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD",
     "pytorch_lightning.callbacks": "DeviceStatsMonitor EMAWeightAveraging EarlyStopping GradientAccumulationScheduler "

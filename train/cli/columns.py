@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentTypeError
-from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
-from math import inf
 from typing import Any
 
 import torch
@@ -16,19 +13,13 @@ from torch import Tensor
 from certlight.certify.devices import CPU
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import dtype_of
-from certlight.certify.moves import Move, any_category, move_of
 from certlight.certify.samples import pixels
 from certlight.train.cli.inputs import Inputs, load_inputs
-from certlight.train.cli.parsing import by_name, number
+from certlight.train.cli.kinds import Kinds
 
 
-class Columns:
-    """A table's inputs, for the `option` that names some of them.
-
-    Attributes:
-        categories: The words of each column that has some.
-        whole: The columns that take only whole numbers. Values alone never make a column one of them.
-    """
+class Columns(Kinds):
+    """The inputs of the table that is certified, for the `option` that names some of them."""
 
     def __init__(self, option: str, args: Namespace, given: dict[str, Any], inputs: Inputs) -> None:
         if not inputs.data.get("columns"):
@@ -37,18 +28,8 @@ class Columns:
             )
         self._args = args
         self._given = given
-        self.names: list[str] = inputs.data["columns"]
-        self.categories: dict[str, list[str]] = inputs.data.get("categories", {})
+        super().__init__(inputs.data["columns"], inputs.data.get("categories", {}), args.limits)
         self.whole = self._whole(inputs)
-        self._limits = {name: _ends(text) for name, text in by_name("limits", "LOW:HIGH", args.limits or []).items()}
-        self.places("limits", self._limits)
-        if words := self._limits.keys() & self.categories.keys():
-            raise InputError(f"--limits names {min(words)!r}, which is a category; leave it out")
-
-    def places(self, option: str, names: Iterable[str]) -> list[int]:
-        if strange := set(names) - set(self.names):
-            raise InputError(f"--{option} names {min(strange)!r}, but the inputs are {', '.join(self.names)[:300]}")
-        return [self.names.index(name) for name in names]
 
     def _whole(self, inputs: Inputs) -> set[str]:
         names = self._args.whole
@@ -64,54 +45,9 @@ class Columns:
                 raise InputError(f"{name} holds a fraction, so it is not whole; list only the others with --whole")
         return {*names, *self.categories}
 
-    def move(self, name: str, text: str) -> Move:
-        """From `500`, `5%` or `any`."""
-        if text == "any":
-            return self.anywhere(name)
-        if name in self.categories:
-            raise InputError(f"{name} is a category, so it moves by no amount; give {name}=any")
-        try:
-            if text.startswith("+"):  # it could mean upward only
-                raise ArgumentTypeError
-            size = {"percent" if text.endswith("%") else "by": number(text.removesuffix("%"))}
-        except ArgumentTypeError:
-            raise InputError(
-                f"--change takes {name}=500, {name}=5% or {name}=any, with no sign; got {text!r}"
-            ) from None
-        least, most = self.limits(name)
-        move = move_of(size)._replace(least=least, most=most, whole=name in self.whole)
-        return Move() if move.is_fixed else move
-
-    def limits(self, name: str) -> tuple[float, float]:
-        return self._limits.get(name, (-inf, inf))
-
-    def anywhere(self, name: str) -> Move:
-        """To any category, or to any value between the column's `ends`."""
-        least, most = self.ends(name)
-        if least == most:
-            raise InputError(
-                f"{name} has one value in all test rows, so there is nothing to compare; give more rows, or --limits"
-            )
-        if name in self.categories:
-            return any_category(len(self.categories[name]))
-        return Move(any=True, least=least, most=most, whole=name in self.whole)
-
-    def ends(self, name: str) -> tuple[float, float]:
-        """Of the column's whole range. An end that has no limit is that of the test rows."""
-        if name in self.categories:
-            return 0, len(self.categories[name]) - 1
-        least, most = self.limits(name)
-        if least == -inf:
-            least = float(self._test_rows[:, self.names.index(name)].min())
-        if most == inf:
-            most = float(self._test_rows[:, self.names.index(name)].max())
-        if least > most:
-            raise InputError(f"all test rows have {name} past its limit; give both ends with --limits")
-        return least, most
-
     @cached_property
-    def _test_rows(self) -> Tensor:
-        """All of them, whichever are certified."""
+    def _rows(self) -> Tensor:
+        """All the test rows, whichever are certified."""
         every = copy(self._args)
         every.samples = every.indices = None
         inputs = load_inputs(every, self._given, labelled=False)
@@ -122,18 +58,4 @@ def with_change_by_place(args: Namespace, given: dict[str, Any], inputs: Inputs)
     """The options, with an entry of `change` for every column, as a certifier takes it."""
     if "change" not in given:
         return given
-    columns = Columns("change", args, given, inputs)
-    columns.places("change", given["change"])
-    moves = {name: columns.move(name, text) for name, text in given["change"].items()}
-    return given | {"change": [moves.get(name, Move()).recorded() for name in columns.names]}
-
-
-def _ends(text: str) -> tuple[float, float]:
-    try:
-        low, high = text.split(":")
-        ends = float(low or -inf), float(high or inf)
-        if ends[0] < ends[1]:
-            return ends
-    except ValueError:
-        pass
-    raise InputError(f"--limits takes a low and a higher end, such as age=18:90 or debt=0: with one; got {text!r}")
+    return given | {"change": Columns("change", args, given, inputs).change(given["change"])}

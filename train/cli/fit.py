@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import pytorch_lightning as pl
 import torch
 import yaml
+from jsonargparse import Namespace
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 from pytorch_lightning.loggers import CSVLogger
@@ -26,7 +27,7 @@ from certlight.certify.errors import InputError, first_line
 from certlight.datamodules.images import ImageData
 from certlight.datamodules.sources import canonical
 from certlight.train import checkpoints, classes, keeping, recipes, runs, weights
-from certlight.train.cli import fit_options, overview, resuming, run_settings
+from certlight.train.cli import fit_options, overview, resuming, run_settings, table_options
 from certlight.train.held_out import recalled
 from certlight.train.module import Classifier
 from certlight.train.progress import Progress
@@ -121,13 +122,15 @@ class CLI(LightningCLI):
         return saved
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        entries = self.options.entries
+        options = self.options
 
         class ApplyEntries(Action):
             """Comes last, when the lists are complete, and the parser has yet to check and print them."""
 
             def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-                for entry in entries:
+                if options.tolerance is not None:
+                    table_options.set_tolerance(namespace, options.tolerance)
+                for entry in options.entries:
                     entry.apply(namespace)
 
         parser.add_argument(_APPLY_ENTRIES, action=ApplyEntries, nargs=0, default=SUPPRESS, help=SUPPRESS)
@@ -169,6 +172,8 @@ class CLI(LightningCLI):
     def instantiate_classes(self) -> None:
         """The data comes first, since our networks take their sizes from it."""
         data = self._own_data() if self.config.data.class_path in checkpoints.OWN_DATA else None
+        if self.options.change:
+            table_options.set_change(self.config, data, self.options.change, self.options.limits)
         self.settings = run_settings.parts_of(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
         self._compare_with_checkpoint(data)
         config = self.config.clone()
@@ -193,12 +198,18 @@ class CLI(LightningCLI):
             arguments.data_dir = str(Path(arguments.data_dir).expanduser().resolve())
         data = classes.build(self.config.data.as_dict())
         self._recall(data)
-        network = self.config.model.network
-        if network.class_path.startswith("certlight."):
-            for name, value in data.network_arguments().items():
-                if name in network.get("init_args", ()) and network.init_args[name] is None:
-                    network.init_args[name] = value
+        sizes = data.network_arguments() if (ours := self._shipped_parts()) else {}
+        for arguments in ours:
+            for name, value in sizes.items():
+                if name in arguments and arguments[name] is None:
+                    arguments[name] = value
         return data
+
+    def _shipped_parts(self) -> list[Namespace]:
+        """The arguments of the network and of a regression's loss, if those are ours."""
+        network, objective = self.config.model.network, self.config.model.objective
+        parts = [network, objective] if objective and "target_std" in objective.get("init_args", ()) else [network]
+        return [part.get("init_args", Namespace()) for part in parts if part.class_path.startswith("certlight.")]
 
     def _recall(self, data: ImageData) -> None:
         """Before anything is read, the data module learns the columns, classes and samples of the earlier run."""
@@ -271,7 +282,9 @@ class CLI(LightningCLI):
             return callbacks
         if given.enable_checkpointing is not False:
             validation_period = given.check_val_every_n_epoch or 1
-            callbacks += keeping.checkpoints(callbacks, validation_period, shared_folder=given.logger is False)
+            # A regression that ignores its inputs is the steadiest, so the certified share does not tell the best.
+            judges = callbacks if self.config_init.model.classifies else []
+            callbacks += keeping.checkpoints(judges, validation_period, shared_folder=given.logger is False)
         if not given.fast_dev_run:
             resumed = run_settings.stored_settings(self.saved) if self.options.resuming else {}
             callbacks.append(runs.ConfigFile(self.settings, resumed))
@@ -313,11 +326,14 @@ class CLI(LightningCLI):
         print("\n".join(f"{name:<34} {value}" for name, value in shown.items()))
 
     def _predict(self) -> None:
-        """Prints the class of each test sample, one a line."""
+        """Prints the class or the estimates of each test sample, one a line."""
         if self.trainer.world_size > 1:
             raise InputError("predict prints the classes in order, from one device; give --trainer.devices 1")
-        logits = torch.cat(self._call_trainer())
-        print(*logits.argmax(1).tolist(), sep="\n")
+        outputs = torch.cat(self._call_trainer())
+        if self.model.classifies:
+            print(*outputs.argmax(1).tolist(), sep="\n")
+        else:
+            print(*(",".join(f"{value:.9g}" for value in row) for row in outputs.flatten(1).tolist()), sep="\n")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from certlight.certify.errors import InputError
 from certlight.train import classes, recipes
 from certlight.train.cli import entries
 from certlight.train.cli.entries import Entry
+from certlight.train.cli.parsing import number
 from certlight.train.trust import TEXT_KEYS
 
 _DATA_KEYS = ("source", "label", "ignore", "encoding", "categories", "whole", "header")
@@ -36,6 +37,9 @@ class Options:
     trust: bool
     data_class: str | None
     data: dict[str, Any]
+    tolerance: float | None
+    change: list[str] | None
+    limits: list[str] | None
     entries: list[Entry]
     words: list[str]
 
@@ -63,9 +67,10 @@ def parse(command: str, words: list[str]) -> Options:
     parser.add_argument("--data", action="append", default=[])
     parser.add_argument("--data.source", "--data.init_args.source", dest="source")
     parser.add_argument("--label", "--data.label", "--data.init_args.label")
-    for option in ("--ignore", "--categories", "--whole", "--header"):
+    for option in ("--ignore", "--categories", "--whole", "--header", "--change", "--limits"):
         parser.add_argument(option, nargs="*", action="extend")
     parser.add_argument("--encoding")
+    parser.add_argument("--tolerance", type=number)
     for option in {word.partition("=")[0] for word in words}:
         if found := entries.OPTION.fullmatch(option):
             parser.add_argument(option, dest="entries", action="append", type=partial(Entry, *found.groups()))
@@ -76,6 +81,8 @@ def parse(command: str, words: list[str]) -> Options:
     for name in ("init_from", "ckpt_path"):
         if getattr(own, name) == "":
             raise InputError(f"--{name} is empty; give a file with weights, or leave it out")
+    if own.change == [] or (own.limits and not own.change):
+        raise InputError("--change needs columns, as in --change income=5% job=any, and --limits goes with it")
     data = {name: getattr(own, name) for name in _DATA_KEYS if getattr(own, name) is not None}
     data_class = None
     for value in own.data:
@@ -91,6 +98,9 @@ def parse(command: str, words: list[str]) -> Options:
         trust=own.trust == "true",
         data_class=data_class,
         data=data,
+        tolerance=own.tolerance,
+        change=own.change,
+        limits=own.limits,
         entries=getattr(own, "entries", None) or [],
         words=[_spelt(word, before) for before, word in pairwise(["", *rest])],
     )

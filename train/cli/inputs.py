@@ -192,4 +192,6 @@ def _is_regression(args: Namespace, given: dict[str, Any], checkpoint: Checkpoin
     """Whether no method that will run needs labels."""
     first = {entry["method"]: entry["settings"] for entry in checkpoint.tracked[::-1]}
     chosen = [first[args.method]] if args.get("method") in first else first.values()
-    return "tolerance" in given or (bool(chosen) and all("tolerance" in settings for settings in chosen))
+    if "tolerance" in given or checkpoint.is_regression:
+        return True
+    return bool(chosen) and all("tolerance" in settings for settings in chosen)

@@ -115,11 +115,18 @@ def inherited(name: str, given: dict[str, Any], inputs: Inputs) -> dict[str, Any
     return {key: options[key] for key in options.keys() & _tracked(name, inputs).keys() - given.keys()}
 
 
+def check_reading(inputs: Inputs, options: dict[str, Any]) -> None:
+    """A regression's outputs could pass for logits."""
+    if inputs.run.is_regression and not options.keys() & {"tolerance", "threshold"}:
+        raise InputError("the model is a regression, so it has no class to keep; give --tolerance, or a --threshold")
+
+
 def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
     kind = methods()[name]
     options = options_for(name, given, inputs)
     if lacking := kind.lacks(options):
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
+    check_reading(inputs, options)
     if "denoiser" in options.keys() - given.keys():
         from certlight.certify.smoothing.denoised import folder_of
 

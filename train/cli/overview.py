@@ -15,6 +15,8 @@ Train, and track certificates at every epoch. Options go on top of the recipe.
   --data SOURCE           digits, mnist, cifar10, an .npz, a .csv or a folder
   --label COLUMN          a table's classes; also --ignore COLUMN, --encoding,
                           --categories COLUMN, --whole COLUMN, --header NAMES
+  --change income=5% job=any   train and track those moves, in place of ε
+  --tolerance T           a regression, whose estimate may move by T
   --ckpt_path FILE        resume that run
   --init_from FILE        start a new run from those weights
   --seed_everything N     the run's seed [0]

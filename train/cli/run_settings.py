@@ -44,6 +44,10 @@ def start(options: Options, path: Path | None, saved: Mapping[str, Any]) -> Star
         return Start([_inherited(options, path, saved), *configs], name, inherited=True)
     table = _holds_rows(options, configs)
     recipe = "table" if table else "default"
+    if options.tolerance is not None:
+        if not table:
+            raise InputError("--tolerance trains a regression on rows; give a .csv or .npz file of them as --data")
+        recipe = "regression"
     return Start([recipes.read(recipes.SHIPPED / f"{recipe}.yaml"), *configs], name or recipe, is_table=table)
 
 

@@ -53,6 +53,8 @@ def compare(
     if option == "same_as" and "eps" not in given:
         raise InputError("--same_as needs --eps, the distance around each sample within which the models must agree")
     inputs = load_inputs(args, given, labelled=False)
+    if option != "monotone":
+        methods.check_reading(inputs, given)
     inputs.network.to(best_device())
     verifier = verifier_for(option, args.method or "exact", given, inputs)
     asked, call = _question(option, args, given, inputs, verifier)

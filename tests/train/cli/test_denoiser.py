@@ -78,7 +78,7 @@ def test_settings_that_do_not_suit_the_denoiser_are_named(tmp_path):
 def test_a_folder_names_its_denoiser_and_is_held_to_it(cli, linear):
     save("ddpm", constant=-0.9, prediction_type="sample")
     command = [*linear.command, "--sigma", SIGMA, "--n0", 4, "--n", 30, "--indices", "0:3", "--denoiser", "ddpm"]
-    command += ["--proofs", "--out", "out", "--independent_rows"]
+    command += ["--proofs", "--out", "out", "--independent_rows", "true"]
     assert "goes through the denoiser ddpm" in " ".join(cli(*command).out.split())
     rows = [json.loads(line) for line in Path("out/smoothing.jsonl").read_text().splitlines()]
     assert [row["prediction"] for row in rows] == 3 * [int(0.05 * linear.w.sum() + linear.b < 0)]
