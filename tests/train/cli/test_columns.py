@@ -196,11 +196,6 @@ def test_bad_changes_from_python(change):
         certlight.Verifier(change=change)(torch.nn.Linear(2, 2), [[0.5, 0.5]])
 
 
-def test_fit_names_no_option_that_it_lacks(cli):
-    Path("t.csv").write_text("a,y\n" + "".join(f"{row % 7},{row / 8}\n" for row in range(40)))
-    assert "fit trains no regression" in cli("fit", "--data", "t.csv", "--label", "y", status=2).err
-
-
 EVERYWHERE = "--everywhere --whole age income --limits age=30:45 income=5000:5004"
 
 

@@ -106,6 +106,7 @@ def test_each_shipped_config_runs(config, cli, logged):
         options |= {"radii": [0.01], "n": 20, "n0": 2, "predict_n": 20} if "radii" in options else {}
     options = ["--data", "data.npz", "--data.batch_size", 3, "--data.val_size", 1, "--trainer.max_epochs", 1]
     options += ["--trainer.callbacks", json.dumps(settings["trainer"]["callbacks"]), "--trainer.accelerator", "cpu"]
+    options += ["--tolerance", 1] if config.stem == "regression" else []
     cli("fit", *(() if config.stem == "default" else ("--config", f"configs/{config.name}")), *options)
     log = logged(f"runs/{config.stem}/version_0")
     assert np.isfinite(log["train/loss"]).all() and any("certified_acc" in name for name in log)
