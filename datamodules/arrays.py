@@ -77,13 +77,8 @@ def read_arrays(path: Path, reading: Reading) -> Contents:
 
 
 def _targets(y: np.ndarray, size: int, name: str) -> Tensor:
-    if (
-        y.ndim not in (1, 2)
-        or len(y) != size
-        or not y.size
-        or y.dtype.kind not in "fiu"
-        or not (np.abs(y) < 1e38).all()
-    ):
+    has_rows = y.ndim in (1, 2) and len(y) == size and y.size > 0
+    if not has_rows or y.dtype.kind not in "fiu" or not (np.abs(y) < 1e38).all():
         raise InputError(f"{name} must hold a finite number, or a row of them, for each of the {size} samples")
     return torch.from_numpy(y.reshape(size, -1).astype(np.float64))
 
