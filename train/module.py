@@ -84,8 +84,13 @@ class Classifier(pl.LightningModule):
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, SmoothingCertification) and (warning := callback.mismatch(**noise)):
                 rank_zero_warn(warning)
-        if not self.classifies:
-            _check_no_classes(self.trainer.callbacks)  # type: ignore[attr-defined]
+        self.check_callbacks(self.trainer.callbacks)  # type: ignore[attr-defined]
+
+    def check_callbacks(self, callbacks: list[Any]) -> None:
+        """A regression's outputs could pass for logits."""
+        for callback in () if self.classifies else callbacks:
+            if isinstance(callback, Certification) and any(each.classifies for each in callback.certifiers):
+                raise InputError(f"a regression has no class for {type(callback).__name__} to track; give --tolerance")
 
     def adopt_domain(self, datamodule: Any) -> None:
         """Take `range` and `eps_scale` from a data module that has them, and check each ε against those."""
@@ -263,13 +268,6 @@ class Classifier(pl.LightningModule):
             elif _eps_of(term):
                 causes.append(f"{type(term).__name__}'s eps rises too fast or too far (lengthen its ramp)")
         return causes or ["the learning rate is too high"]
-
-
-def _check_no_classes(callbacks: list[Any]) -> None:
-    """A regression's outputs could pass for logits."""
-    for callback in callbacks:
-        if isinstance(callback, Certification) and any(each.classifies for each in callback.certifiers):
-            raise InputError(f"a regression has no class for {type(callback).__name__} to track; give --tolerance")
 
 
 def _eps_of(term: Term) -> Epsilon | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import eval_mode
 from certlight.certify.smoothing.noise import make_noise
+from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.reach import reach_of
 from certlight.train.schedules import Number, Ramp, is_zero, no_less_than
 from certlight.train.step import Around, Epsilon, Step, Term, at_least, gradient_of, not_negative
@@ -19,6 +20,11 @@ from certlight.train.warmup import ibp_initialise, warmup_penalty
 
 class Objective(Term):
     """A term of the loss that uses the labels. Subclass it and write `loss`."""
+
+    classifies = True  # or else the labels are a regression's targets
+
+    def check_labels(self, y: Tensor, outputs: int) -> None:
+        check_labels(class_numbers(y), outputs)
 
 
 class Standard(Objective):

@@ -21,7 +21,6 @@ from certlight.certify.graph.modules import eval_mode, first_run
 from certlight.certify.graph.values import Interval
 from certlight.certify.samples import check_range, per_input, scaled
 from certlight.certify.settings import PIXELS, Settings
-from certlight.certify.specs.label import check_labels, class_numbers
 from certlight.train.schedules import Number, Ramp, is_zero
 from certlight.train.statistics import batch_statistics
 from certlight.train.tracing import TracedNetwork, traced
@@ -280,10 +279,13 @@ class Term:
         if not self._checked:  # only once, since it waits for the device
             check_range(x, settings.limits)
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False), eval_mode(network):
-                check_labels(class_numbers(y), first_run(network, x[:1]).numel())
+                self.check_labels(y, first_run(network, x[:1]).numel())
             self._checked = True
         loss = self.loss(Step(network, x, y, epoch, settings))
         return x.new_zeros((), dtype=torch.float32) if loss is None else self.weight * loss
+
+    def check_labels(self, y: Tensor, outputs: int) -> None:
+        """Refuse labels that the loss cannot use with a network of so many outputs."""
 
     def initialise(self, network: nn.Module) -> None:
         """Set the weights that training starts from."""

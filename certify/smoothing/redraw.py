@@ -31,14 +31,18 @@ class Redrawn(NamedTuple):
     shortfall: float
 
 
+def check_denoiser(settings: dict[str, Any]) -> None:
+    """Any that voted must be at hand, as it was."""
+    if "denoiser" in settings:
+        denoised.folder_of(settings["denoiser"], download=False)
+        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"))
+
+
 def redraw(
     files: Files, method: str, model: nn.Module, on_record: Callable[[Record], None] = lambda record: None
 ) -> Redrawn:
     """`method` is smoothing or predict, and `model` is the user's, on the device that is to run it."""
     settings = files.index["methods"][method]["settings"]
-    if "denoiser" in settings:
-        denoised.folder_of(settings["denoiser"], download=False)
-        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"))
     records = {record["index"]: record for record in files.records(method)}
     failed = []
     shortfall = 0.0

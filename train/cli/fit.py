@@ -122,15 +122,13 @@ class CLI(LightningCLI):
         return saved
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        options = self.options
+        entries = self.options.entries
 
         class ApplyEntries(Action):
             """Comes last, when the lists are complete, and the parser has yet to check and print them."""
 
             def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-                if options.tolerance is not None:
-                    table_options.set_tolerance(namespace, options.tolerance)
-                for entry in options.entries:
+                for entry in entries:
                     entry.apply(namespace)
 
         parser.add_argument(_APPLY_ENTRIES, action=ApplyEntries, nargs=0, default=SUPPRESS, help=SUPPRESS)
@@ -167,6 +165,8 @@ class CLI(LightningCLI):
         if self.config.init_from and not self.file:  # a config file names it
             self.file = Path(self.config.init_from).expanduser()
             self.saved = self._read(self.file)
+        if options.tolerance is not None:
+            table_options.set_tolerance(self.config, options.tolerance)
         run_settings.follow_sigma(self.config, self.start.layers, options)
 
     def instantiate_classes(self) -> None:
@@ -239,6 +239,7 @@ class CLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         self.model.config = self.settings
         self.model.configure_optimizers()  # a bad setting is refused before the run's folder is made
+        self.model.check_callbacks(entries_of(self.config_init.trainer.callbacks))
         self.model.adopt_domain(self.datamodule)
         if self.file and not self.options.ckpt_path:
             self._start_from(self.file)

@@ -34,7 +34,7 @@ from certlight.certify.regions.rows import moved
 from certlight.certify.results.folder import ANSWER
 from certlight.certify.samples import pixels
 from certlight.certify.search.queries import for_query
-from certlight.certify.smoothing.redraw import redraw
+from certlight.certify.smoothing.redraw import check_denoiser, redraw
 from certlight.certify.specs.signatures import LEGEND
 from certlight.certify.specs.vnnlib import read_query
 from certlight.certify.wrappers import for_samples, read
@@ -161,6 +161,7 @@ class Originals:
         if not (methods := [name for name in files.index.get("methods", ()) if kind_of(name).smoothed]):
             raise InputError("--redraw is for smoothing and predict, and the folder holds neither")
         for method in methods:
+            check_denoiser(files.index["methods"][method]["settings"])
             model = self._run.network if self._run else load_onnx(files.evidence(f"{method}.onnx"))
             if not self._run:
                 yield from _voting_faults(model, files, method)

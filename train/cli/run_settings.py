@@ -107,13 +107,15 @@ def _drop_foreign_root(trainer: dict[str, Any], run: Path | None, resuming: bool
 
 
 def _holds_rows(options: Options, configs: list[dict[str, Any]]) -> bool:
-    """Whether the data that is named, with no class for it, is a table or arrays that are no images."""
+    """Whether the data that is named is a table, or arrays that are no images."""
     data: dict[str, Any] = {}
     for config in configs:
         if isinstance(part := config.get("data"), dict):
             data |= part | (part.get("init_args") or {})
     source = (data | options.data).get("source")
-    if not isinstance(source, str) or "class_path" in data or options.data_class:
+    if "class_path" in data:
+        return data["class_path"] == "certlight.TableData"
+    if not isinstance(source, str) or options.data_class:
         return False
     if is_table(source) or "range" in data or options.gives("--data.range"):
         return True

@@ -43,9 +43,10 @@ def test_a_regression_is_trained_tracked_and_certified(cli, houses):
     verdicts = pd.read_json("narrow/exact.jsonl", lines=True).verdict
     assert len(verdicts) == 40 and (verdicts == "falsified").all()
 
-    houses.head(3).to_csv("new.csv", index=False)
+    new = houses.assign(area=houses.area + 0.03)
+    new.to_csv("new.csv", index=False)
     predicted = cli("predict", "--ckpt_path", LAST, "--data", "new.csv").out.split()
-    np.testing.assert_allclose(np.float64(predicted), estimates(LAST, houses.area[:3], houses.side[:3]), rtol=1e-5)
+    np.testing.assert_allclose(np.float64(predicted), estimates(LAST, new.area, new.side), rtol=1e-5)
     for question in (["--protected", "side"], ["--method", "smoothing", "--sigma", 1]):
         assert "is a regression" in cli("certify", LAST, *question, status=2).err
     cli("fit", "--ckpt_path", LAST, "--trainer.max_epochs", 7)
@@ -75,10 +76,10 @@ def test_a_classifier_takes_the_same_moves_in_its_loss_and_its_callback(cli, hou
 def test_labels_that_may_be_amounts_are_not_taken_for_classes(cli, houses):
     fit = ["fit", "--data", "houses.csv", "--label", "price", "--trainer.fast_dev_run", "true"]
     assert "--tolerance" in cli(*fit, status=2).err
-    houses.assign(price=houses.price % 30).to_csv("houses.csv", index=False)
+    houses.assign(price=houses.index % 30).to_csv("houses.csv", index=False)
     assert "may be classes or amounts" in cli(*fit, status=2).err
     assert "taken as" not in cli(*fit, "--data.regression", "false").err
-    houses.assign(price=houses.price % 5).to_csv("houses.csv", index=False)
+    houses.assign(price=houses.index % 5).to_csv("houses.csv", index=False)
     assert "taken as 5 classes" in cli(*fit).err
     assert "give --tolerance" in cli(*fit, "--config", "regression", status=2).err
     assert "takes no --tolerance" in cli(*fit, "--config", "table", "--tolerance", 1, status=2).err
