@@ -196,7 +196,7 @@ class Certifier(Settings, ABC):
             classes = outputs.numel() if self.classifies and outputs.is_floating_point() else None
             if y is not None and classes:
                 check_labels(y, classes)
-            lowered = Network.of(model, example) if hasattr(self, "arithmetic") else None
+            lowered = Network.of(model, example, compares=self.classifies) if hasattr(self, "arithmetic") else None
             if not claim:
                 settings = self.settings()
                 if lowered:

@@ -34,7 +34,7 @@ LAYERS = [
         "identity",
         "earlier_hashes",
     ),
-    *("module_outputs", "wrappers", "categories", "regions", "properties", "specs", "bounds", "lowering"),
+    *("module_outputs", "wrappers", "categories", "regions", "properties", "bounds", "specs", "lowering"),
     *(
         "onnx_outputs",
         "onnx_words",

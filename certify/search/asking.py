@@ -70,7 +70,8 @@ def about_outputs(
     if len(region) != len(specification.spread(len(region), 1)):
         raise InputError(f"the region has {len(region)} samples, but the specification has {len(specification)}")
     module = _as_module(model, region)
-    lowered = _lower(module, region, reading, arithmetic, classifies=specification.labels is not None)
+    classifies = specification.labels is not None
+    lowered = _lower(module, region, reading, arithmetic, classifies, compares=classifies)
     return Asked(module, lowered, region, specification.spread(len(region), lowered.network.graph.outputs))
 
 

@@ -211,7 +211,7 @@ class Problem(Batch):
 
     def cone(self) -> dict[int, Tensor]:
         """The neurons that bear on the targets, at the nodes where not all do."""
-        wanted = (self.clauses.rows != 0).flatten(1, 2).any(1)
+        wanted = self.clauses.outputs_read()
         return self.graph.cone(wanted.view_as(self.bounds[-1].lower), self.bounds)
 
     def crown(self, deadline: float = inf) -> TimedCrown:

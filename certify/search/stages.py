@@ -16,7 +16,6 @@ from torch import Tensor
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.drift import at_points, least
 from certlight.certify.bounds.forward import tighten_forward
-from certlight.certify.bounds.intervals import interval_minimum
 from certlight.certify.bounds.ledger import Choices, leaves, step
 from certlight.certify.devices import in_smaller_chunks
 from certlight.certify.graph.graph import Graph
@@ -81,10 +80,7 @@ class Intervals(BatchStage):
     name = "ibp"
 
     def improve(self, problem: Problem, context: Context, deadline: float) -> None:
-        rows = problem.clauses.rows
-        constants = problem.clauses.constants
-        lower = interval_minimum(problem.graph, problem.bounds, rows.flatten(1, 2), problem.rounding)
-        lower = (lower.view_as(constants) + constants).amax(-1)
+        lower = problem.clauses.least_margins(problem.graph, problem.bounds, problem.rounding)
         if problem.ledger:
             note = step("intervals")
             closes = _closes(problem, problem.proved.lower, lower)
@@ -119,15 +115,17 @@ class LinearBounds(BatchStage):
             problem.proved.unstable = open_choices(graph, problem.bounds)
             Intervals().improve(problem, context, deadline)
         samples, targets = problem.open.nonzero().unbind(1)
-        rows, constants = problem.clauses.of(samples, targets)
-        owner = samples.repeat_interleave(rows.shape[1])
-        rows = rows.flatten(0, 1)
+        constants = problem.clauses.constants[samples, targets]
         goal = (problem.goal[samples, targets, None] - constants).flatten()
+        pair_of_row = torch.arange(len(goal), device=goal.device) // constants.shape[1]
+        term_of_row = torch.arange(len(goal), device=goal.device) % constants.shape[1]
 
         def part_of_rows(part: slice) -> Form:
-            return Form(rows[part], graph.nodes[-1].shape, owner[part])
+            owner, target = samples[pair_of_row[part]], targets[pair_of_row[part]]
+            rows = problem.clauses.rows_of_terms(owner, target, term_of_row[part])
+            return Form(rows, graph.nodes[-1].shape, owner)
 
-        terms = crown.minima(graph.last, len(rows), part_of_rows, self.steps, goal).view_as(constants) + constants
+        terms = crown.minima(graph.last, len(goal), part_of_rows, self.steps, goal).view_as(constants) + constants
         if problem.ledger:
             _note_leaves(problem, samples, targets, terms, crown.choices)
         problem.prove(samples, targets, terms.amax(-1))

@@ -39,6 +39,9 @@ class Clauses(Batch):
         """For one target of each sample."""
         return self.rows[torch.arange(len(target), device=target.device), target]
 
+    def rows_of_terms(self, samples: Tensor, targets: Tensor, terms: Tensor) -> Tensor:
+        return self.rows[samples, targets, terms]
+
     def values(self, outputs: Tensor) -> Tensor:
         """Of each term."""
         return (self.rows * outputs[:, None, None]).sum(-1) + self.constants

@@ -1,12 +1,20 @@
 """Outputs must stay in ranges."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 import torch
+from torch import Tensor
 
+from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.errors import InputError
+from certlight.certify.graph import TINY
+from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.values import Batch, Interval
 from certlight.certify.samples import as_tensor
 from certlight.certify.specs.base import Clauses, Specification
+
+_MOST_ENTRIES = 2**26  # of the rows that are made at once
 
 
 class Within(Specification):
@@ -46,8 +54,52 @@ class Within(Specification):
     def clauses(self, outputs: int) -> Clauses:
         if self.low.shape[1] != outputs:
             raise InputError(f"low and high limit {self.low.shape[1]} outputs, but the network has {outputs}")
-        eye = torch.eye(outputs, dtype=self.low.dtype, device=self.low.device)
         constants = torch.cat([-self.low, self.high], 1)
         limited = constants < torch.inf  # the others get a margin that always holds, and is never the least
-        rows = torch.cat([eye, -eye]) * limited[..., None]
-        return Clauses(rows[:, :, None], torch.where(limited, constants, 2.0**120)[..., None])
+        signs = torch.cat([torch.ones_like(self.low), -torch.ones_like(self.high)], 1) * limited
+        return _Limits(cast(Tensor, _Rows(signs)), torch.where(limited, constants, 2.0**120)[..., None])
+
+
+@dataclass
+class _Rows(Batch):
+    """Stands for the rows of all limits, which would take the square of the outputs. Indexing makes some of them."""
+
+    signs: Tensor  # (samples, targets): the factor of each target's one output. The lower limits come first.
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        samples, targets = self.signs.shape
+        return samples, targets, 1, targets // 2
+
+    def __getitem__(self, samples_and_targets: Any) -> Tensor:
+        _, targets, _, outputs = self.shape
+        signs = self.signs[samples_and_targets][..., None, None]
+        if signs.numel() * outputs > _MOST_ENTRIES:  # a search then takes fewer at a time, or gives up
+            raise torch.OutOfMemoryError(f"{signs.numel():,} limits on {outputs:,} outputs are too many at once")
+        places = (torch.arange(targets, device=signs.device) % outputs).expand_as(self.signs)[samples_and_targets]
+        return signs.new_zeros(*places.shape, 1, outputs).scatter_(-1, places[..., None, None], signs)
+
+
+class _Limits(Clauses):
+    """It does without the rows wherever all of them would be needed."""
+
+    @property
+    def _signs(self) -> Tensor:
+        return cast(_Rows, self.rows).signs
+
+    def rows_of_terms(self, samples: Tensor, targets: Tensor, terms: Tensor) -> Tensor:
+        return self.rows[samples, targets][:, 0]
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """An output that is not finite spoils all terms, as it does through a dense row."""
+        spoilt = (0 * outputs).sum(1, keepdim=True)
+        return (self._signs * outputs.repeat(1, 2) + spoilt)[..., None] + self.constants
+
+    def least_margins(self, graph: Graph, bounds: list[Interval], rounding: Rounding) -> Tensor:
+        op, inputs = graph.nodes[-1]
+        lower, upper = op.interval(*(bounds[source] for source in inputs))
+        ends = torch.cat([lower - rounding.errors[-1], -upper - rounding.errors[-1]], 1)
+        return self._signs.abs() * ends - TINY + self.constants[..., 0]
+
+    def outputs_read(self) -> Tensor:
+        return (self._signs != 0).unflatten(1, (2, -1)).any(1)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from certlight.certify.bounds.crown import Crown
 from certlight.certify.bounds.forward import carried_forward
-from certlight.certify.bounds.intervals import interval_minimum
 from certlight.certify.bounds.ledger import Ledger, step
 from certlight.certify.bounds.rounding import Rounding, coarse_bounds
 from certlight.certify.devices import chunk_elements, download, upload
@@ -105,8 +104,7 @@ class WarpSplitter(CellSplitter):
         return lower
 
     def _by_intervals(self, bounds: list[Interval], rounding: Rounding, clauses: Clauses, known: Tensor) -> Tensor:
-        terms = interval_minimum(self.graph, bounds, clauses.rows.flatten(1, 2), rounding).view_as(clauses.constants)
-        lower = (terms + clauses.constants).amax(2).nan_to_num(-inf, -inf, -inf)
+        lower = clauses.least_margins(self.graph, bounds, rounding).nan_to_num(-inf, -inf, -inf)
         return torch.maximum(known, lower.masked_fill(rounding.overflows()[:, None], -inf))
 
     def _by_lines(self, domains: Cells) -> tuple[Tensor, Tensor]:
