@@ -23,6 +23,8 @@ from .certify.search.extremes import Minimum as Minimum
 from .certify.search.extremes import bounds as bounds
 from .certify.search.extremes import minimize as minimize
 from .certify.search.verifier import Verifier as Verifier
+from .certify.shares.api import Shares as Shares
+from .certify.shares.api import everywhere as everywhere
 from .certify.smoothing.certifiers import Predict as Predict
 from .certify.smoothing.certifiers import Smoothing as Smoothing
 from .certify.smoothing.classifier import SmoothedClassifier as SmoothedClassifier

@@ -22,7 +22,7 @@ _ALLOWED = {
 }
 # Settings whose value is free text, and never a class or a file of further settings.
 TEXT_KEYS = {"source", "data_dir", "label", "ignore", "encoding", "class_names", "output", "init_from"}
-TEXT_KEYS |= {"categories", "whole"}
+TEXT_KEYS |= {"categories", "whole", "header"}
 TEXT_KEYS |= {"default_root_dir", "save_dir", "dirpath", "monitor", "filename", "name"}
 _WORD = re.compile(r"[a-z0-9_-][\w-]{0,98}|\d[\d:. ,adys%]*|")  # such as mean, 16-mixed or 00:01:30:00; never a class
 
