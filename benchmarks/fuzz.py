@@ -1,5 +1,6 @@
-"""A long run of the fuzzers in tests/certify: fuzzer.py draws networks, wrappings.py what lies around them, and
-questions.py properties, two runs, derivatives and least values.
+"""A long run of the fuzzers in tests/certify: fuzzer.py draws networks, wrappings.py what lies around them,
+questions.py properties, two runs, derivatives and least values, discrete.py whole numbers, categories and tokens, and
+quantised.py quantised ONNX files.
 
 python -m benchmarks.fuzz --cases 20000
 
@@ -26,10 +27,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=50_000)
     parser.add_argument("--seed", type=int, default=1000, help="of the first round")
-    parser.add_argument("--only", choices=["networks", "wrappings", "questions"], help="by default they take turns")
+    kinds = ["networks", "wrappings", "questions", "discrete", "quantised"]
+    parser.add_argument("--only", choices=kinds, help="by default they take turns")
     args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the fuzzers import ONNX Runtime
-    from tests.certify import fuzzer, questions, wrappings
+    from tests.certify import discrete, fuzzer, quantised, questions, wrappings
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -39,6 +41,8 @@ def main() -> None:
             "networks": lambda seed: fuzzer.fuzz(seed, pool),
             "wrappings": wrappings.fuzz,
             "questions": questions.fuzz,
+            "discrete": discrete.fuzz,
+            "quantised": quantised.fuzz,
         }
         turns = cycle([fuzzers[args.only]] if args.only else fuzzers.values())
         for rounds, seed in enumerate(count(args.seed), 1):
