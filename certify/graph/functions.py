@@ -21,7 +21,8 @@ class Function:
         bends: Where the curvature may be 0. Between them it is convex or concave.
         periodic: Its one turn and its one bend recur at every multiple of π.
         steepest: A bound on the slope's magnitude.
-        defined: Whether it is smooth on all of an interval.
+        defined: Whether it has a value on all of an interval.
+        smooth_above: At or below this, its slope may be infinite.
         absolute: A library's error is in proportion to |f(x)| + `absolute` + `by_input` · |x|.
     """
 
@@ -34,6 +35,7 @@ class Function:
     defined: Callable[[Interval], Tensor] = lambda x: x.magnitude < math.inf
     absolute: float = 1.0
     by_input: float = 0.0
+    smooth_above: float = -math.inf
 
     def within(self, x: Interval, places: tuple[float, ...]) -> list[Tensor]:
         """The `turns` or the `bends`, each moved into `x`. Of periodic ones, the first three."""
@@ -98,6 +100,11 @@ FUNCTIONS = {
 }
 
 
+def _root(x: Tensor) -> Tensor:
+    """Its gradient at 0 is 0, as a norm's is in torch."""
+    return x.masked_fill(x == 0, 1).sqrt() * (x != 0)
+
+
 @cache
 def power(exponent: float) -> Function:
     def defined(x: Interval) -> Tensor:
@@ -108,4 +115,6 @@ def power(exponent: float) -> Function:
     def slope(x: Tensor) -> Tensor:
         return exponent * x ** (exponent - 1)
 
+    if exponent == 0.5:  # its allowance also pays for the root of a subnormal number that is flushed to zero
+        return Function(_root, slope, defined=lambda x: x.lower >= 0, absolute=2.0**-40, smooth_above=2.0**-100)
     return Function(lambda x: x**exponent, slope, (0,), (0,), defined=defined, absolute=2.0**-100)

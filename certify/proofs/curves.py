@@ -25,6 +25,7 @@ class Function(NamedTuple):
     by_input: float = 0.0
     periodic: bool = False
     defined: Callable[[Interval], Array] = lambda x: x.magnitude < np.inf
+    smooth_above: float = -np.inf  # at or below this, its slope may be infinite
 
     def within(self, x: Interval, places: tuple[float, ...]) -> list[Array]:
         if self.periodic:
@@ -87,6 +88,9 @@ def power(p: float) -> Function:
     def defined(x: Interval) -> Array:
         return (x.lower > _NEAR_ZERO) | ((p == int(p)) & ((p > 0) | (x.upper < -_NEAR_ZERO)))
 
+    if p == 0.5:
+        root = Function(np.sqrt, lambda x: 0.5 / np.sqrt(x), absolute=2.0**-40, defined=lambda x: x.lower >= 0)
+        return root._replace(smooth_above=_NEAR_ZERO)
     return Function(lambda x: x**p, lambda x: p * x ** (p - 1), (0,), (0,), _NEAR_ZERO, defined=defined)
 
 
@@ -134,7 +138,8 @@ class Curve(Layer):
         return tube.or_level(y)
 
     def _is_tame(self, x: Interval) -> Array:
-        return (self.interval(x).magnitude < HUGE) & ((x.upper - x.lower < 3 * math.pi) | (not self.function.periodic))
+        is_smooth = (self.interval(x).magnitude < HUGE) & (x.lower > self.function.smooth_above)
+        return is_smooth & ((x.upper - x.lower < 3 * math.pi) | (not self.function.periodic))
 
     def _lines(self, x: Interval, cell: int) -> Array:
         """Below and above, a slope and an offset. The slopes are those of the grid's hulls in this `cell`."""

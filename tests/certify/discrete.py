@@ -116,7 +116,7 @@ def limits(model, members, meant):
     values = [outputs(meant, each) for each in members]
     low, high = (torch.stack([end(each, 0) for each in values]) for end in (torch.amin, torch.amax))
     sizes = high - low + high.abs() / 10 + 1e-3
-    rooms = sizes * 10 ** (6 * torch.rand(2, SAMPLES, 2) - 7) * torch.where(torch.rand(2, SAMPLES, 2) < 0.15, -1, 1)
+    rooms = sizes * 10 ** (5 * torch.rand(1, SAMPLES, 1) - 6) * torch.where(torch.rand(2, SAMPLES, 2) < 0.15, -1, 1)
     low, high = torch.stack([low - rooms[0], high + rooms[1]]).sort(0).values
     return Within(low, high), lambda sample, y: torch.minimum(y - low[sample], high[sample] - y).min()
 

@@ -8,7 +8,7 @@ import pytest
 from certlight.certify.bounds.rounding import rounded_bounds
 from certlight.certify.search import problem
 from certlight.certify.solvers.pool import Pool
-from tests.certify import wrappings
+from tests.certify import discrete, wrappings
 from tests.certify.fuzzer import fuzz
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -44,3 +44,12 @@ def test_no_false_claim_about_a_wrapped_network():
         seen += tally
     assert all(seen[verdict, kind] for verdict in ("certified", "falsified") for kind in ("outputs", "attributes"))
     assert seen["certified", "layouts"]
+
+
+def test_no_false_claim_about_members_that_can_be_listed():
+    seen = Counter()
+    for seed in range(6):
+        tally, faults = discrete.fuzz(seed)
+        assert not faults
+        seen += tally
+    assert all(seen[kind.__name__, "falsified"] for kind in discrete.REGIONS) and seen["tokens", "certified"]

@@ -146,7 +146,7 @@ class Envelope:
         self.curve, self.x, self._y, function = curve, x, curve.interval(x), curve.function
         self.rounded = curve.own_error * x.magnitude
         # Elsewhere the lines are level, at the ends of the output's interval.
-        self._sloped = self._y.magnitude < huge(x.lower)
+        self._sloped = (self._y.magnitude < huge(x.lower)) & (x.lower > function.smooth_above)
         self._sloped = self._sloped & (x.upper - x.lower < 3 * pi) if function.periodic else self._sloped
 
         safe = Interval(*(torch.where(self._sloped, end, 1) for end in x))

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from certlight.certify.errors import UnsupportedError
 from certlight.certify.graph.builder import Builder, Value
-from certlight.certify.graph.ops import Add, Conv, Curve, Dense, MatMul, MaxPool, Product, ReLU
+from certlight.certify.graph.ops import Add, Conv, Curve, Dense, Gather, MatMul, MaxPool, Product, ReLU, Reshape, Scale
 from certlight.certify.graph.rules import RULES, Rule, rule
 from certlight.certify.graph.values import Shape
 
@@ -335,6 +335,20 @@ def mul(b: Builder, size: Shape, /, input: Any, other: Any) -> Value:
     )
 
 
+def _is_a_sum_of_squares(b: Builder, last: int) -> bool:
+    """With no negative factor or shift. However a run rounds such a sum, it is never negative."""
+    needed = {last}
+    for node in range(last, 0, -1):
+        op, inputs = b.nodes[node]
+        if node not in needed or (isinstance(op, Curve) and op.name == "Pow" and op.exponent == 2):
+            continue
+        is_a_sum = type(op) in (Add, Reshape, Gather, Scale, Dense)
+        if not is_a_sum or not all((constant >= 0).all() for constant in op.tensors().values()):
+            return False
+        needed.update(inputs)
+    return 0 not in needed
+
+
 @rule("pow __pow__ __ipow__")
 def power(b: Builder, size: Shape, /, input: Any, exponent: Any) -> Value:
     if not isinstance(input, Value):
@@ -343,6 +357,8 @@ def power(b: Builder, size: Shape, /, input: Any, exponent: Any) -> Value:
     if not (isfinite(exponent := float(exponent)) and 0 < abs(exponent) <= 64):
         raise UnsupportedError("with an exponent of 0, or beyond ±64")
     x = b.broadcast(input, size)
+    if exponent == 0.5 and _is_a_sum_of_squares(b, x.node):
+        x = relu(b, size, x)  # it changes no run, but keeps the allowance for rounding from reaching below 0
     return x if exponent == 1 else b.add(Curve, [x], size, name="Pow", exponent=exponent)
 
 

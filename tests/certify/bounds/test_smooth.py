@@ -177,3 +177,20 @@ def test_tan_has_bounds_only_between_its_poles():
     low, high = certlight.bounds(zoo.Call(torch.tan), lower, upper)
     assert torch.allclose(torch.cat([low[:2], high[:2]]), torch.cat([lower[:2], upper[:2]]).double().tan(), rtol=1e-4)
     assert low[2:].isinf().all() and high[2:].isinf().all()
+
+
+@pytest.mark.parametrize("length", [lambda x: x.norm(dim=1), lambda x: (x[:, 0] ** 2 + x[:, 1].square()).sqrt()])
+def test_a_length_is_bounded_around_zero(length, tmp_path):
+    def model(x):
+        return (length(x) - x[:, 0] / 2)[:, None]  # from 0 at the origin to √2 + ½ at two corners
+
+    box = certlight.Box([[-1.0, -1]] * 3, [[1.0, 1]] * 3)
+    limits = certlight.Within([-0.01, 0.01, -0.01], [1.92, 1.92, 1.91])
+    records = certlight.verify(model, box, limits, attack=False, workers=1, proofs=tmp_path)
+    assert [record.verdict for record in records] == ["certified", "falsified", "falsified"]
+    assert statuses(tmp_path) == ["holds"] * 3
+
+
+def test_a_root_of_what_may_be_negative_has_no_bounds():
+    _, high = certlight.bounds(lambda x: (x.square() - 1e-3).sqrt(), [[-1.0]], [[1.0]])
+    assert high.isinf().all()

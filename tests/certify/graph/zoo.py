@@ -288,6 +288,7 @@ DECOMPOSED = {
     "rnn": lambda: recurrent(nn.RNN(6, 3, 2, nonlinearity="relu", batch_first=True, bidirectional=True)),
     "einsum": lambda: Call(lambda x, a, b: torch.einsum("bchw,wk,ckj->bhj", x, a, b), (6, 2), (4, 2, 3)),
     "vector norms": lambda: Call(lambda x: F.normalize(x.tanh() + 2) + x.norm(1, 1, keepdim=True)),
+    "lengths around zero": lambda: Call(lambda x: (x - 0.2).relu().norm(dim=1)),
     "cumsum": lambda: Call(lambda x: x.cumsum(2)),
     "constant condition": lambda: Call(
         lambda x, c: torch.where(c > 0, x, x.flip(1)).masked_fill(c[0] > 0.5, 0.3), (7, 6)
