@@ -39,7 +39,7 @@ class Count:
             network = Network.of(network.model, region.centre.to(dtype_of(network.model)))
         network.compare_in(region)
         clauses = asked.specification.to(device).clauses(network.graph.outputs)
-        self._judge = Judge(network, asked.lowered.arithmetic, clauses, int((region.upper > region.lower).sum()))
+        self._judge = Judge(network, asked.lowered.arithmetic, clauses, region)
         widest = max(network.graph.neurons * network.graph.outputs, clauses.constants.numel())
         self._batch = max(2, min(8192, 4 * chunk_elements(device) // widest))
         self._generator = torch.Generator().manual_seed(seed)

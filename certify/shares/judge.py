@@ -13,9 +13,11 @@ from certlight.certify.graph import TINY
 from certlight.certify.graph.modules import replay
 from certlight.certify.graph.values import Form, Interval
 from certlight.certify.network import Network
+from certlight.certify.regions.base import Region
 from certlight.certify.search.splits.axes import blame
 from certlight.certify.search.timed import TimedCrown
 from certlight.certify.settings import Arithmetic
+from certlight.certify.shares.lookup import with_lookup
 from certlight.certify.specs.base import Clauses
 from certlight.certify.wrappers import lead_of
 
@@ -36,11 +38,12 @@ class Judge:
     Sides are numbered in pairs of opposites, with the constants last.
     """
 
-    def __init__(self, network: Network, arithmetic: Arithmetic, clauses: Clauses, free_inputs: int) -> None:
+    def __init__(self, network: Network, arithmetic: Arithmetic, clauses: Clauses, domain: Region) -> None:
         self._model = network.model
-        self._graph = network.graph
+        self._values = network.graph
+        self._graph = with_lookup(network.graph, domain, arithmetic)
         self._arithmetic = arithmetic
-        self._free_inputs = max(1, free_inputs)
+        self._free_inputs = max(1, int((domain.upper > domain.lower).sum()))
         self._clauses = replace(clauses, lead=lead_of(self._model))
         self._needed = max(TINY, self._clauses.lead)  # or a final softmax could round a lead away
         factors = torch.cat([clauses.rows[0], clauses.constants[0, ..., None]], 2)
@@ -92,7 +95,7 @@ class Judge:
 
     def counterexamples(self, points: Tensor, most: int) -> list[Tensor]:
         """Up to so many of the points, at which the user's model itself breaks the property."""
-        suspects = points[self._clauses.margins(self._graph(points)).amin(1) < 0][:most]
+        suspects = points[self._clauses.margins(self._values(points)).amin(1) < 0][:most]
         return [x for x in suspects if self._clauses.broken_by(replay(self._model, x[None]).double())]
 
 
