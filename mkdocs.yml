@@ -10,7 +10,7 @@ markdown_extensions:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Training: [training.md, recipes.md, data.md, callbacks.md, experiments.md, distributed.md]
+  - Training: [training.md, losses.md, recipes.md, data.md, callbacks.md, experiments.md, distributed.md]
   - Certifying: [choosing.md, certify.md, claims.md, report.md, proofs.md, python.md, tables.md, regression.md, shares.md, sklearn.md, formats.md]
   - Methods: [exact.md, search.md, properties.md, l2.md, smoothing.md, lipschitz.md, threats.md, soundness.md, networks.md]
   - Reference: [api.md, symbols.md, proof-format.md, architecture.md, contributing.md, changelog.md]

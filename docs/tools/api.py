@@ -42,6 +42,7 @@ SECTIONS = {
     "Training": ("train",),
 }
 METHODS = ("__call__", "stream", "constant", "predict", "certify", "certified_at", "loss", "initialise")
+STEP_METHODS = ("forward", "attack", "margins", "outputs", "hidden", "layer_inputs", "bounds", "box")
 
 
 def page() -> str:
@@ -68,7 +69,7 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
         return
     if issubclass(thing, certlight.Objective | certlight.Regularizer) and thing is not certlight.Objective:
         return  # all terms of the loss have the same methods
-    for method in METHODS:
+    for method in STEP_METHODS if thing is certlight.Step else METHODS:
         owner = next((base for base in thing.__mro__ if method in vars(base)), object)
         if owner.__module__.startswith("certlight") and getattr(thing, method).__doc__:
             yield from _described(f"{name}.{method}", getattr(thing, method))

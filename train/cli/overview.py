@@ -20,6 +20,7 @@ Train, and track certificates at every epoch. Options go on top of the recipe.
   --ckpt_path FILE        resume that run
   --init_from FILE        start a new run from those weights
   --seed_everything N     the run's seed [0]
+  --model.compile true    compile the training step
   --trainer.max_epochs N  likewise any argument of Lightning's Trainer
   --model.objective.sigma 0.5, --model.optimizer.lr 1e-3
   --model.regularizers.L1.weight 1e-5   one entry of a list, by its class

@@ -29,7 +29,7 @@ def check_same_network(before: dict[str, Any], now: dict[str, Any]) -> None:
 def check_same_run(before: dict[str, Any], now: dict[str, Any], logged: Collection[str]) -> None:
     """`logged` names the metrics in the run's history."""
     _refuse(_changes("seed_everything", before.get("seed_everything"), now["seed_everything"]))
-    _refuse(_changes("model", before["model"], now["model"]))
+    _refuse(_changes("model", before["model"], now["model"], {"compile"}))
     free = set(_HOW_DATA_IS_READ)
     source = Path(str(arguments_of(before["data"]).get("source", "")))
     if source.is_absolute() and not source.exists():  # it has moved, and its samples are compared later
