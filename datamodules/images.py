@@ -186,6 +186,8 @@ class ImageData(pl.LightningDataModule):
         return 1 + max(int(y.max()) for _, y in self.opened.values())
 
     def setup(self, stage: str) -> None:
+        if stage == "predict" and self._is_all_for_testing:
+            return
         if "fingerprints" in self._earlier and self._state["kept_apart"]:
             self._note("whatever the seed, samples that the weights were trained on stay out of the held-out splits")
 
@@ -226,7 +228,13 @@ class ImageData(pl.LightningDataModule):
     @property
     def _is_other_data(self) -> bool:
         """Whether the weights come from a run with another training split."""
-        return bool(self._earlier) and self._state["sha256"] != self._earlier.get("sha256")
+        if not self._earlier:
+            return False
+        size = sum(len(y) for _, y in self._contents.splits.values())
+        y = self._contents.test[1]
+        if size != self._earlier.get("size", size) or (not y.is_floating_point() and (y == NO_LABEL).all()):
+            return True  # and it may be too small to split
+        return self._state["sha256"] != self._earlier.get("sha256")
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer and self.trainer.training and (self.shift or self.flip):
@@ -250,7 +258,7 @@ class ImageData(pl.LightningDataModule):
             sampler.total_size = len(samples)
             sampler.num_samples = len(range(rank, len(samples), ranks))
         # Without gradients a larger batch fits, unless the images are large.
-        large_batch = min(250, 2**20 // prod(self.shape))
+        large_batch = min(250, 2**20 // prod(x.shape[1:]))
         return self._loader(samples, max(self.batch_size // ranks, large_batch, 1), sampler)
 
     def _loader(self, samples: "_Samples", size: int, sampler: DistributedSampler) -> DataLoader:

@@ -24,6 +24,7 @@ class Reading:
     Attributes:
         label: A table's column that holds the classes.
         labelled: False where the labels are not needed, and are not read.
+        may_lack_label: A table without that column has no labels, and is not refused.
         targets: The labels are a regression's: a row of real numbers for each sample.
         raw: Take numbers as they are, and not as pixels in [0, 1].
         resize: The height and width that images are brought to.
@@ -46,6 +47,7 @@ class Reading:
 
     label: str | None = None
     labelled: bool = True
+    may_lack_label: bool = False
     targets: bool = False
     raw: bool = False
     resize: tuple[int, int] | None = None

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,7 +42,9 @@ def read_table(path: Path, reading: Reading) -> Table:
     sheet = Sheet(path, reading.encoding, reading.header)
     if not reading.header:
         _check_header(sheet)
-    label = sheet.column(reading.label) if reading.label else None
+    label = None
+    with suppress(InputError) if reading.may_lack_label else nullcontext():
+        label = sheet.column(reading.label) if reading.label else None
     columns = _input_columns(sheet, label, reading)
     is_for_training = reading.categorical is not None
     remedy = "mend it, or leave the column out with --ignore, or if it holds the classes, name it with --label"

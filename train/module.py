@@ -245,7 +245,8 @@ class Classifier(pl.LightningModule):
             raise InputError(
                 f"the network does not take images of shape {tuple(x.shape[1:])} ({first_line(error)}); set its shape"
             ) from None
-        self._objectives[0].check_labels(y, logits.shape[-1])
+        if not self.trainer.predicting:  # for which rows need no labels
+            self._objectives[0].check_labels(y, logits.shape[-1])
         self._checked_a_batch = True
 
     def _warn_of_collapse(self) -> None:

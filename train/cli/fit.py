@@ -8,6 +8,7 @@ import warnings
 from argparse import SUPPRESS, Action
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -198,9 +199,11 @@ class CLI(LightningCLI):
             arguments.data_dir = str(Path(arguments.data_dir).expanduser().resolve())
         data = classes.build(self.config.data.as_dict())
         self._recall(data)
-        sizes = data.network_arguments() if (ours := self._shipped_parts()) else {}
-        for arguments in ours:
-            for name, value in sizes.items():
+        if self.options.command == "predict":  # the checkpoint has the sizes, and new rows need no labels
+            data.reading = replace(data.reading, may_lack_label=True)
+            return data
+        for arguments in self._shipped_parts():
+            for name, value in data.network_arguments().items():
                 if name in arguments and arguments[name] is None:
                     arguments[name] = value
         return data

@@ -43,7 +43,7 @@ def test_a_regression_is_trained_tracked_and_certified(cli, houses):
     verdicts = pd.read_json("narrow/exact.jsonl", lines=True).verdict
     assert len(verdicts) == 40 and (verdicts == "falsified").all()
 
-    new = houses.assign(area=houses.area + 0.03)
+    new = houses.head(2).drop(columns="price")
     new.to_csv("new.csv", index=False)
     predicted = cli("predict", "--ckpt_path", LAST, "--data", "new.csv").out.split()
     np.testing.assert_allclose(np.float64(predicted), estimates(LAST, new.area, new.side), rtol=1e-5)
