@@ -13,11 +13,13 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from certlight.callbacks.backlog import Backlog, Validation
 from certlight.callbacks.base import Certification
+from certlight.callbacks.ranks import gathered
 from certlight.certify.certifier import Certifier, Run, Samples, Task
 from certlight.certify.errors import InputError
 from certlight.certify.methods.exact import ExactSettings, Objective
 from certlight.certify.results.records import SOLVER_DIED, Record
 from certlight.certify.search.deferring import Answers, DeferringVerifier
+from certlight.certify.search.memory import Memory
 from certlight.certify.search.verifier import Verifier
 from certlight.certify.settings import GEOMETRY, PIXELS
 
@@ -48,6 +50,7 @@ class ExactCertification(ExactSettings, Certification):
             raise InputError(
                 f"budget is seconds for each epoch, above 0 and at most {_LONGEST_BUDGET}; got {self.budget}"
             )
+        self._memory = Memory()
         # Whether eps fits the range can be told only once the data module has said what that is.
         is_ball = all(getattr(self, name) is None for name in (*GEOMETRY, "patch"))
         self.start_tracking({"range": None} if is_ball and self.range == PIXELS else {})
@@ -61,8 +64,15 @@ class ExactCertification(ExactSettings, Certification):
         kind = DeferringVerifier if self.background else Verifier
         if self.change is not None:  # which is in the inputs' own units
             domain = {name: value for name, value in domain.items() if name != "eps_scale"}
-        verifier = kind(**self.arguments(ExactSettings, **domain))
+        verifier = kind(**self.arguments(ExactSettings, **domain))._remembering(self._memory)
         return [verifier], verifier.sizes if verifier.has_radius else []
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = self._memory.saved()
+        return super().state_dict() | ({"memory": saved} if saved else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._memory.restore(state_dict.get("memory"))
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -74,6 +84,14 @@ class ExactCertification(ExactSettings, Certification):
             with self._isolated():
                 self._backlog.add(self._answers)
             self._answers = None
+        if trainer.world_size > 1 and self.is_due(trainer):
+            self._share_memory(trainer)
+
+    def _share_memory(self, trainer: pl.Trainer) -> None:
+        """The first rank writes the checkpoints, so it needs what the others remember of their own samples."""
+        own = self._subset.indices[trainer.global_rank :: trainer.world_size]
+        for saved in gathered(trainer, self._memory.saved(own)):
+            self._memory.restore(saved)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._backlog and self._backlog.is_due(batch_idx):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from certlight.certify.claim import Claim, Function
 from certlight.certify.errors import InputError, UnsupportedError
-from certlight.certify.evidence import extent_of
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import device_of, dtype_of, evaluating, provable
 from certlight.certify.graph.tracer import Refusal
@@ -100,6 +99,8 @@ def about_two_runs(
 
 
 def _in_words(region: Region) -> str:
+    from certlight.certify.evidence import extent_of  # which brings the checker and the result folder with it
+
     settings = region.described()
     arrays = {name: value for name, value in settings.items() if isinstance(value, Tensor) and name != "x"}
     entry = {"settings": {name: value for name, value in settings.items() if not isinstance(value, Tensor)}}

@@ -55,6 +55,35 @@ class Attack(BatchStage):
         return draws
 
 
+class Recall(BatchStage):
+    """Tries the point at which each sample's last search found its least margin."""
+
+    name = "attack"
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        recalled = problem.question.recalled
+        assert recalled is not None
+        if len(samples := (recalled != problem.region.centre).flatten(1).any(1).nonzero().flatten()):
+            problem.offer(samples, recalled[samples])
+
+
+@dataclass
+class Pursue(BatchStage):
+    """Descends from each sample's best point so far, on the open margin that is least there: one row for a sample."""
+
+    steps: int
+
+    name = "attack"
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        targets = problem.seen.upper.masked_fill(~problem.open, inf).argmin(1)
+        size = max(1, 4 * chunk_elements(problem.device) // problem.graph.neurons)
+        for samples in torch.arange(len(problem), device=problem.device).split(size):
+            if monotonic() < deadline:
+                start = problem.seen.point[samples]
+                problem.offer(samples, descend(problem, samples, targets[samples], start, self.steps, 0.5, deadline))
+
+
 def _attempts(problem: Problem, repeats: int) -> Tensor:
     """Rows of a sample, an open target and a running number. Likely targets go first, since one success is enough."""
     order = problem.proved.lower.argsort(1)

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from certlight.certify.devices import halve_chunks
 from certlight.certify.graph import TINY
@@ -30,6 +31,12 @@ class Paused(NamedTuple):
 
     problem: Problem
     steps: list[Step]
+
+
+class Unposed(NamedTuple):
+    """Stands for the questions about these samples, when it is too late even to pose them."""
+
+    keys: Tensor
 
 
 @dataclass
@@ -55,7 +62,7 @@ class Cascade:
 
     def run(
         self,
-        questions: Iterable[Question | Paused],
+        questions: Iterable[Question | Paused | Unposed],
         minimise: bool = False,
         arithmetic: Arithmetic | None = None,
         pause: Callable[[Paused], None] | None = None,
@@ -83,10 +90,12 @@ class Cascade:
             for finding in self.run(second_looks, minimise, "real"):
                 yield after_second_look(first_looks[finding.key], finding)
 
-    def _in_time(self, questions: Iterable[Question | Paused], unasked: list[int]) -> Iterator[Question | Paused]:
+    def _in_time(
+        self, questions: Iterable[Question | Paused | Unposed], unasked: list[int]
+    ) -> Iterator[Question | Paused]:
         """The questions that come before the last call. The keys of the others go to `unasked`."""
         for question in questions:
-            if isinstance(question, Question) and self.is_over:
+            if isinstance(question, Unposed) or (isinstance(question, Question) and self.is_over):
                 unasked += question.keys.tolist()
             else:
                 yield question

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 from time import monotonic
@@ -48,7 +49,7 @@ class DeferringVerifier(Verifier):
         with evaluating(task.model):
             driver = self._driver(task, run)
             group = self._group(task, self._samples(*samples))
-            answers = Answers(task.model, group, lambda key, findings: self._search_so_far(group, key, findings))
+            answers = Answers(task.model, group, partial(self._search_so_far, group), partial(self._remember, group))
             rounds = self._quick_rounds(driver, group, answers)
         if any(rounds):
             settings = SearchSettings(**{each.name: getattr(self, each.name) for each in fields(SearchSettings)})
@@ -84,11 +85,16 @@ class Answers:
     """The findings so far. A later one only ever replaces a pending one, so no ε is needed that was not asked about."""
 
     def __init__(
-        self, model: nn.Module, group: Group, search: Callable[[int, dict[float, Finding]], EpsSearch]
+        self,
+        model: nn.Module,
+        group: Group,
+        search: Callable[[int, dict[float, Finding]], EpsSearch],
+        remember: Callable[[Finding], None],
     ) -> None:
         self._model = model
         self._group = group
         self._search = search
+        self._remember = remember
         self._findings: list[dict[float, Finding]] = [{} for _ in group.indices]
         self._rounds: list[dict[int, float]] = []
         self._inbox: SimpleQueue[News] | None = None
@@ -109,6 +115,7 @@ class Answers:
 
     def enter(self, round_number: int, finding: Finding) -> None:
         self._findings[finding.key][self._rounds[round_number][finding.key]] = finding
+        self._remember(finding)
 
     def expect(self, inbox: SimpleQueue[News]) -> None:
         weights = chain(self._model.named_parameters(), self._model.named_buffers())

@@ -14,7 +14,7 @@ from certlight.certify.graph.modules import device_of
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.network import Network
 from certlight.certify.regions.base import Region
-from certlight.certify.search.cascade import Cascade, Paused
+from certlight.certify.search.cascade import Cascade, Paused, Unposed
 from certlight.certify.search.findings import Finding
 from certlight.certify.search.plan import DEFAULT, Plan
 from certlight.certify.search.problem import Question
@@ -50,7 +50,6 @@ class Driver:
         self.network = network
         self.arithmetic = arithmetic
         self.deadline = min(deadline, monotonic() - run.setup + (settings.budget or inf))
-        self._unasked: list[int] = []
         self._owns_pool = pool is None
         pool = pool or solver_pool(settings, run)
         self._cascade = Cascade(network, arithmetic, settings, plan, pool, self.deadline, run.proofs)
@@ -68,14 +67,14 @@ class Driver:
 
     def questions(
         self, seconds: dict[int, float], region_of: Callable[[Tensor], Region], specification: Specification
-    ) -> Iterator[Question]:
+    ) -> Iterator[Question | Unposed]:
         """In batches, for the samples whose keys have a time limit in `seconds`. A key is a row of `specification`."""
         device = device_of(self.network.model)
         size = self.network.batch_size(device)
         asked = list(seconds)
         for start in range(0, len(asked), size):
-            if self._cascade.is_over:  # even to pose the others would take time
-                self._unasked += asked[start:]
+            if self._cascade.is_over:
+                yield Unposed(torch.tensor(asked[start:]))
                 return
             keys = torch.tensor(asked[start : start + size])
             clauses = specification.take(keys).to(device).clauses(self.network.graph.outputs)
@@ -84,16 +83,15 @@ class Driver:
 
     def findings(
         self,
-        questions: Iterable[Question],
+        questions: Iterable[Question | Unposed],
         *,
         minimise: bool = False,
         arithmetic: Arithmetic | None = None,
         pause: Callable[[Paused], None] | None = None,
     ) -> Generator[Finding, None, None]:
         """One for each sample, in any order. See `Cascade.run`."""
-        yield from self._cascade.run(map(self._compared, questions), minimise, arithmetic, pause)
-        unasked, self._unasked = self._unasked, []
-        yield from (Finding(key, "unknown", arithmetic or self.arithmetic, reason="timeout") for key in unasked)
+        compared = (self._compared(each) if isinstance(each, Question) else each for each in questions)
+        return self._cascade.run(compared, minimise, arithmetic, pause)
 
     def resume(self, problems: Iterable[Paused]) -> Iterator[Finding]:
         """Take paused problems through their remaining steps."""

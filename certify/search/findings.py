@@ -12,6 +12,7 @@ from certlight.certify.devices import download
 from certlight.certify.graph import TINY
 from certlight.certify.graph.modules import dtype_of
 from certlight.certify.results.records import ONLY_REAL, PENDING, Record
+from certlight.certify.search.memory import shares_of
 from certlight.certify.search.problem import Problem
 from certlight.certify.settings import Arithmetic
 
@@ -35,6 +36,7 @@ class Finding:
     outputs: Tensor | None = None
     parameters: dict[str, float] | None = None
     best_point: Tensor | None = None  # in a search for the least margin, the point at which `upper` was met
+    to_remember: Tensor | None = None  # for a caller that keeps a `Memory`, unless the best point is the centre
     trusted: bool = False
     proof: bytes | None = None
 
@@ -107,6 +109,7 @@ class Ending(NamedTuple):
             if inputs is not points:  # they were worked out, and the model got them in its own type
                 inputs = inputs.to(dtype_of(problem.model))
             points, inputs, outputs = download(points, inputs, problem.seen.outputs)
+        to_remember = self._to_remember()
         findings = {}
         for row, values in rows.items():
             finding = Finding(
@@ -119,6 +122,7 @@ class Ending(NamedTuple):
                 unstable=None if problem.region.in_cells else values.unstable,
                 seconds=values.seconds,
                 best_point=points[row].clone() if problem.minimise else None,
+                to_remember=to_remember[row].clone() if row in to_remember else None,
                 trusted=values.trusted,
             )
             if finding.verdict != "unknown":
@@ -132,6 +136,16 @@ class Ending(NamedTuple):
                 )
             findings[row] = finding
         return findings
+
+    def _to_remember(self) -> dict[int, Tensor]:
+        """By row. A problem that goes to the background has not been searched yet."""
+        problem = self.problem
+        if problem.question.recalled is None or self.failure == PENDING:
+            return {}
+        points = problem.seen.point
+        has_moved = (points != problem.region.centre).flatten(1).any(1)
+        shares, has_moved = download(shares_of(problem.region, points), has_moved)
+        return {row: shares[row] for row in has_moved.nonzero().flatten().tolist()}
 
     def _on_the_host(self) -> list[_Values]:
         """Each sample's values, with one wait for the device."""

@@ -14,7 +14,7 @@ from certlight.certify.bounds.ascent import Effort
 from certlight.certify.graph.graph import Graph
 from certlight.certify.methods.exact import Method
 from certlight.certify.regions.base import Region
-from certlight.certify.search.attack import Attack
+from certlight.certify.search.attack import Attack, Pursue, Recall
 from certlight.certify.search.costs import Knobs
 from certlight.certify.search.cover import Cover
 from certlight.certify.search.l2 import SdpCrown
@@ -33,6 +33,7 @@ from certlight.certify.search.stages import (
     LinearBounds,
     Stage,
 )
+from certlight.certify.search.tail import TailBounds
 from certlight.certify.search.trial import Trial
 
 _LINEAR: tuple[Method, ...] = ("crown", "lp", "exact")
@@ -120,8 +121,26 @@ def _tuning_comes_first(problem: Problem, context: Context) -> bool:
 
 def _small_trees_come_first(problem: Problem, context: Context) -> bool:
     """On a CPU, many a tree costs less than the restarts and the tuned hidden bounds that would shrink it."""
-    branches = context.settings.search != "milp" and not problem.minimise
+    branches = context.settings.search != "milp" and not problem.minimise and _asks_once(problem, context)
     return branches and problem.device.type == "cpu" and _tuning_comes_first(problem, context)
+
+
+def _tracks(problem: Problem, context: Context) -> bool:
+    """Whether the samples are asked about at every epoch. Time is then short, and most of what is open is easy."""
+    return problem.question.recalled is not None
+
+
+def _asks_once(problem: Problem, context: Context) -> bool:
+    return not _tracks(problem, context)
+
+
+def _tracks_and_attacks(problem: Problem, context: Context) -> bool:
+    return _tracks(problem, context) and context.settings.attack
+
+
+def _tracked_search_comes_first(problem: Problem, context: Context) -> bool:
+    """Tuned hidden bounds cost several times what the search that they would shorten does, as a rule."""
+    return _tracks(problem, context) and problem.device.type == "cpu" and _tuning_comes_first(problem, context)
 
 
 def _attacks(problem: Problem, context: Context) -> bool:
@@ -153,7 +172,10 @@ _SEARCH = (DropHopeless(), Solve(MilpJob, only=_milp_alone), Branch())
 DEFAULT = Plan(
     steps=(
         Step("intervals", Intervals(), ("ibp", *_LINEAR), cost="instant"),
+        Step("crown on the last layers", TailBounds(), when=_tracks, cost="instant"),
         Step("crown on intervals", LinearBounds("crown"), cost="instant"),
+        Step("remembered points", Recall(), _ALL, _tracks, cost="instant"),
+        Step("pursuit", Pursue(steps=6), _ALL, _tracks_and_attacks, cost="cheap"),
         Step("forward bounds", ForwardBounds(), when=_forward_pays, cost="cheap"),
         Step("early attack", _SHORT_ATTACK, _ALL, _attacks_early, cost="cheap"),
         Step(
@@ -165,13 +187,20 @@ DEFAULT = Plan(
         # Half of this step would prove nothing, so it may take nearly all the time.
         Step("hidden bounds", LinearBounds("crown", tighten=0, share=0.95), cost="cheap"),
         Step("attack", _SHORT_ATTACK, _ALL, _attacks, cost="cheap"),
-        Step("tuned margins", LinearBounds("alpha_crown", steps=10)),
+        Step("tuned margins", LinearBounds("alpha_crown", steps=10), when=_asks_once),
+        Step("margins with planes", LinearBounds("alpha_crown", steps=10, planes=True), when=_tracks),
         Step("sdp-crown", SdpCrown()),
         Step(
             "short search",
             Trial((DropHopeless(), Branch()), patience=12, reserve=50, most_reserved=0.9, least_seconds=0),
             ("exact",),
             _small_trees_come_first,
+        ),
+        Step(
+            "tracked search",
+            Trial(_SEARCH, patience=100, reserve=0, most_reserved=0, least_seconds=0),
+            ("exact",),
+            _tracked_search_comes_first,
         ),
         Step("attack with restarts", Attack(steps=40, restarts=6, share=0.1), _ALL, _attacks),
         Step(

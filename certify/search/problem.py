@@ -34,6 +34,7 @@ class Question(Batch):
     clauses: Clauses
     limit: Tensor  # seconds allowed
     start: Tensor | None = None  # the first point to try; by default the region's centre
+    recalled: Tensor | None = None  # where the last search's margin was least, if the caller keeps a `Memory`
 
 
 @dataclass

@@ -110,25 +110,32 @@ class LinearBounds(BatchStage):
             crown.planes = promising_planes(problem)
         if self.tighten is not None:
             crown.cone = problem.cone()
-            crown.tighten(self.tighten)
+            with crown._limited_to(0.9):  # only a pass over the margins turns hidden bounds into a verdict
+                crown.tighten(self.tighten)
             problem.proved.overflows = problem.rounding.overflows()
             problem.proved.unstable = open_choices(graph, problem.bounds)
             Intervals().improve(problem, context, deadline)
-        samples, targets = problem.open.nonzero().unbind(1)
-        constants = problem.clauses.constants[samples, targets]
-        goal = (problem.goal[samples, targets, None] - constants).flatten()
-        pair_of_row = torch.arange(len(goal), device=goal.device) // constants.shape[1]
-        term_of_row = torch.arange(len(goal), device=goal.device) % constants.shape[1]
+        bound_margins(problem, crown, self.steps)
 
-        def part_of_rows(part: slice) -> Form:
-            owner, target = samples[pair_of_row[part]], targets[pair_of_row[part]]
-            rows = problem.clauses.rows_of_terms(owner, target, term_of_row[part])
-            return Form(rows, graph.nodes[-1].shape, owner)
 
-        terms = crown.minima(graph.last, len(goal), part_of_rows, self.steps, goal).view_as(constants) + constants
-        if problem.ledger:
-            _note_leaves(problem, samples, targets, terms, crown.choices)
-        problem.prove(samples, targets, terms.amax(-1))
+def bound_margins(problem: Problem, crown: Crown, steps: int = 0) -> None:
+    """Prove what `crown` gives for the open targets, with `steps` of slope tuning."""
+    graph = crown.graph
+    samples, targets = problem.open.nonzero().unbind(1)
+    constants = problem.clauses.constants[samples, targets]
+    goal = (problem.goal[samples, targets, None] - constants).flatten()
+    pair_of_row = torch.arange(len(goal), device=goal.device) // constants.shape[1]
+    term_of_row = torch.arange(len(goal), device=goal.device) % constants.shape[1]
+
+    def part_of_rows(part: slice) -> Form:
+        owner, target = samples[pair_of_row[part]], targets[pair_of_row[part]]
+        rows = problem.clauses.rows_of_terms(owner, target, term_of_row[part])
+        return Form(rows, graph.nodes[-1].shape, owner)
+
+    terms = crown.minima(graph.last, len(goal), part_of_rows, steps, goal).view_as(constants) + constants
+    if problem.ledger:
+        _note_leaves(problem, samples, targets, terms, crown.choices)
+    problem.prove(samples, targets, terms.amax(-1))
 
 
 class ForwardBounds(BatchStage):

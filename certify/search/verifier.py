@@ -26,9 +26,11 @@ from certlight.certify.regions.pictures import Pictures
 from certlight.certify.regions.rows import check_rows, moved
 from certlight.certify.results.records import Record
 from certlight.certify.samples import pixels
+from certlight.certify.search.cascade import Unposed
 from certlight.certify.search.distances import Bisection, Descent, EpsSearch, with_margins
 from certlight.certify.search.driver import Driver, solver_pool
 from certlight.certify.search.findings import Finding
+from certlight.certify.search.memory import Memory
 from certlight.certify.search.plan import DEFAULT, Plan
 from certlight.certify.search.problem import Question
 from certlight.certify.settings import Arithmetic
@@ -84,6 +86,13 @@ class Verifier(ExactSettings, Certifier):
             raise InputError("rotate, shift and scale take one eps on top")
         self._plan = DEFAULT
         self._pool: Pool | None = None
+        self._memory: Memory | None = None
+
+    def _remembering(self, memory: Memory) -> Self:
+        """A copy that looks first where its last search of each sample ended. For the callback."""
+        other = copy(self)
+        other._memory = memory
+        return other
 
     def _with(self, plan: Plan = DEFAULT, pool: Pool | None = None) -> Self:
         """A copy that follows another plan, or shares a pool of solvers. For tests and benchmarks."""
@@ -155,13 +164,22 @@ class Verifier(ExactSettings, Certifier):
         labels = predictions if y is None else y.to(device)
         return Group(task, x, Label(labels), indices, labels.tolist(), predictions.tolist())
 
-    def _questions(self, driver: Driver, group: Group, asked: _Asked) -> Iterator[Question]:
+    def _questions(self, driver: Driver, group: Group, asked: _Asked) -> Iterator[Question | Unposed]:
         def regions(keys: Tensor) -> Region:
             x = group.task.inputs(group.x[keys])
             eps = torch.tensor([asked[key][0] for key in keys.tolist()], dtype=torch.float64, device=x.device)
             return region_of(group.task, x, eps)
 
-        return driver.questions({key: seconds for key, (_, seconds) in asked.items()}, regions, group.specification)
+        seconds = {key: seconds for key, (_, seconds) in asked.items()}
+        for question in driver.questions(seconds, regions, group.specification):
+            if self._memory and isinstance(question, Question) and not question.region.in_cells:
+                indices = [group.indices[key] for key in question.keys.tolist()]
+                question.recalled = self._memory.points(indices, question.region)
+            yield question
+
+    def _remember(self, group: Group, finding: Finding) -> None:
+        if self._memory and finding.to_remember is not None:
+            self._memory.note(group.indices[finding.key], finding.to_remember)
 
     def _start(self, group: Group, key: int) -> EpsSearch:
         common = group.indices[key], group.labels[key], group.predictions[key], self.timeout - group.setup
@@ -184,6 +202,7 @@ class Verifier(ExactSettings, Certifier):
         while searches:
             asked = {key: (search.next_eps() or 0.0, search.limit()) for key, search in searches.items()}
             for finding in driver.findings(self._questions(driver, group, asked), minimise=minimise):
+                self._remember(group, finding)
                 self._note(searches[finding.key], group, finding, asked[finding.key][0])
                 if searches[finding.key].next_eps() is None:
                     yield searches.pop(finding.key).record()

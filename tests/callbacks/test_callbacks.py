@@ -357,6 +357,8 @@ def test_ddp_certifies_each_sample_once_and_agrees_across_ranks(tmp_path):
     assert ranks[0] == ranks[1]
     assert ranks[0][SMOOTH] == pytest.approx(3 / 5)  # padding would count a sample twice
     assert len(records(tmp_path, "exact")) == 1  # one rank had nothing to do
+    states = torch.load(tmp_path / "last.ckpt", weights_only=True)["callbacks"]
+    assert set(states[exact(name="all").state_key]["memory"]) == {3, 4}  # each rank has falsified one
     alone = tmp_path / "alone"
     trainer(alone, smoothing()).validate(Threshold(), loader(X[:5], Y[:5]), verbose=False)
     assert [(r.index, r.radius) for r in records(tmp_path, "smoothing")] == [
@@ -365,8 +367,9 @@ def test_ddp_certifies_each_sample_once_and_agrees_across_ranks(tmp_path):
 
 
 if __name__ == "__main__":
-    ddp = trainer(Path.cwd(), exact(samples=1), smoothing(), strategy="ddp", devices=2)
+    ddp = trainer(Path.cwd(), exact(samples=1), exact(name="all"), smoothing(), strategy="ddp", devices=2)
     ddp.fit(Threshold(), loader(), loader(X[:5], Y[:5]))
+    ddp.save_checkpoint("last.ckpt")
     logged = {name: float(value) for name, value in ddp.callback_metrics.items()}
     Path(f"rank{ddp.global_rank}.json").write_text(json.dumps(logged))
 

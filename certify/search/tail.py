@@ -1,0 +1,37 @@
+"""CROWN through the last layers alone. In a network that was trained for robustness, that closes most targets."""
+
+from dataclasses import replace
+
+from certlight.certify.graph.graph import Graph
+from certlight.certify.search.problem import Problem
+from certlight.certify.search.stages import BatchStage, Context, bound_margins
+from certlight.certify.search.timed import TimedCrown
+
+
+class TailBounds(BatchStage):
+    """Takes the interval bounds of a late node for the input's box. Proofs have no step for this."""
+
+    name = "crown"
+
+    def improve(self, problem: Problem, context: Context, deadline: float) -> None:
+        start = _start_of_tail(problem.graph)
+        if not start or problem.ledger:
+            return
+        bounds = problem.bounds[start:]
+        # The box holds that node's errors already. As for any input, what is left to pay for is our own float64.
+        errors = [problem.rounding.own * bounds[0].magnitude, *problem.rounding.errors[start + 1 :]]
+        rounding = replace(problem.rounding, errors=errors, allowances=problem.rounding.allowances[start:])
+        bound_margins(problem, TimedCrown(problem.graph.after(start), bounds, deadline, rounding=rounding))
+
+
+def _start_of_tail(graph: Graph) -> int:
+    """The last node that all paths pass, and that two weighted layers follow; or 0 if that would save little."""
+    layers = 0
+    earliest_read = graph.last
+    for i in range(graph.last, 0, -1):
+        if layers >= 2 and earliest_read >= i:
+            return i if 2 * graph.after(i).neurons < graph.neurons else 0
+        op, inputs = graph.nodes[i]
+        layers += op.affine and op.mixes
+        earliest_read = min((earliest_read, *inputs))
+    return 0
