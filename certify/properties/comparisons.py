@@ -64,7 +64,7 @@ _REARRANGING |= {"slice", "select", "alias"}  # as autograd's kernels are named
 
 
 class _Choice(NamedTuple):
-    """The result of an argmax."""
+    """The result of an argmax, or of an argmin of the negated scores."""
 
     scores: Tensor  # with the classes last
 
@@ -104,7 +104,7 @@ class Comparisons(TorchFunctionMode):
         leaves = tree_leaves((args, kwargs))
         self._refuse_earlier_views(leaves)
         follows = any(id(leaf) in self._followed for leaf in leaves)
-        begins = (name in _RELATIONS or name == "argmax") and any(map(self._sharing.varies, leaves))
+        begins = (name in _RELATIONS or name in ("argmax", "argmin")) and any(map(self._sharing.varies, leaves))
         if not (follows or begins) or tracer.is_about_no_values(func):
             return func(*args, **kwargs)
         if "out" in kwargs or (name in _RELATIONS and len(args) != 2):
@@ -133,7 +133,10 @@ class Comparisons(TorchFunctionMode):
         return self._followed[id(value)].meaning
 
     def _begun(self, name: str, args: Any, kwargs: Any) -> Tensor | _Choice:
-        return _choice(*args, **kwargs) if name == "argmax" else self._compared(_RELATIONS[name], *args)
+        if name in _RELATIONS:
+            return self._compared(_RELATIONS[name], *args)
+        choice = _choice(*args, **kwargs)
+        return choice if name == "argmax" else _Choice(-choice.scores)
 
     def _derived(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
         if any(isinstance(self._meaning(leaf), _Choice) for leaf in tree_leaves((args, kwargs))):

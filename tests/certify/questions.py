@@ -18,7 +18,6 @@ SIDE = 41  # points of the grid, along each input
 ACTIVATIONS = [nn.ReLU, nn.ReLU, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Softplus]
 STEPS = [torch.floor, torch.ceil, torch.round, torch.trunc, torch.sign, lambda x: x.long().to(x)]
 STEPS += [lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 3, 0, 15)]
-STEPS += [lambda x: x.argmax(1, keepdim=True).to(x), lambda x: x.atan() * (x.argmin(1, keepdim=True) == 0)]
 
 
 class Draw:

@@ -47,6 +47,7 @@ LEVELS = {
     "infinite limits": (lambda x, level: (x < torch.tensor([level, inf])) & (x > -inf), 1),
     "a constant mask": (lambda x, level: (x * torch.tensor([1, 9]) < level) | torch.tensor([False, True]), 1),
     "a class": (lambda x, level: torch.cat([x, 0 * x[:, :1] + level], 1).argmax(1) == 2, 1),
+    "the least": (lambda x, level: torch.cat([-x, 0 * x[:, :1] - level], 1).argmin(1) == 2, 1),
 }
 
 
