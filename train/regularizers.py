@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from certlight.certify.bounds.crown import Crown
+from certlight.certify.bounds.crown import TrainingCrown
+from certlight.certify.bounds.intervals import interval_of
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import eval_mode
@@ -113,11 +114,11 @@ class ReluStability(Regularizer):
         return -sum(means, step.x.new_zeros((), dtype=torch.float32))
 
 
-class _ThroughActive(Crown):
+class _ThroughActive(TrainingCrown):
     """Substitutes back through the ReLUs that are surely on, and takes the interval of every other."""
 
     def _relax(self, op: Op, x: list[Interval]) -> Relaxation:
-        if not op.splits:
+        if not (op.splits and op.encodable):
             return op.relax(*x)
         on = (x[0].lower >= 0).to(x[0].lower.dtype)
         return Lines(on, on, (1 - on) * x[0].upper.relu())
@@ -126,9 +127,9 @@ class _ThroughActive(Crown):
 def tight_bounds(graph: Graph, box: Interval) -> list[Interval]:
     """Xiao et al.'s improved interval arithmetic, spent on the ReLUs that plain intervals leave unstable."""
     bounds = [box]
-    relu_inputs = [node.inputs[0] for node in graph.nodes if node.op.splits]
+    relu_inputs = [node.inputs[0] for node in graph.nodes if node.op.splits and node.op.encodable]
     for node, (op, inputs) in graph.steps():
-        lower, upper = op.interval(*(bounds[source] for source in inputs))
+        lower, upper = interval_of(op, [bounds[source] for source in inputs])
         if node in relu_inputs[1:]:  # no ReLU lies before the first, so there is nothing to multiply through
             unstable = (lower < 0) & (upper > 0)
             if unstable.any():

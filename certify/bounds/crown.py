@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certlight.certify.bounds.ascent import Effort, ascend
-from certlight.certify.bounds.intervals import margins_of
+from certlight.certify.bounds.intervals import margins_of, precision_for
 from certlight.certify.bounds.ledger import Choices, Ledger, chosen_values
 from certlight.certify.bounds.planes import Planes
 from certlight.certify.bounds.rounding import Rounding
@@ -291,13 +291,14 @@ def _mixing_depth(node: Node, depths: list[int]) -> int:
     return max(depths) + node.op.mixes
 
 
-class _UnderAutocast(Crown):
-    """Only the products are in 16 bits. A form that stayed so would have the bounds rounded to its type."""
+class TrainingCrown(Crown):
+    """Under autocast, only its products are in 16 bits. A form that stayed so would have the bounds rounded too."""
 
     def _through(
         self, node: int, op: Op, form: Form, tunings: Tunings | None
     ) -> tuple[list[tuple[int, Form]], Tensor | None]:
-        over_sources, constant = super()._through(node, op, form, tunings)
+        with precision_for(op, form.coefficients):
+            over_sources, constant = super()._through(node, op, form, tunings)
         return [(source, each.to(form.coefficients.dtype)) for source, each in over_sources], constant
 
 
@@ -315,4 +316,4 @@ def crown_margins(graph: Graph, bounds: list[Interval], y: Tensor) -> Tensor:
         biases = margins_of(op.forward(like.new_zeros(1, *op.in_shape)).to(like.dtype).expand_as(like), y)
     owner = torch.arange(len(y), device=y.device).repeat_interleave(like.shape[1])
     form = Form(rows.flatten(0, 1), graph.nodes[node].shape, owner)
-    return _UnderAutocast(graph, bounds).minimum(node, form).view(len(y), -1) + biases
+    return TrainingCrown(graph, bounds).minimum(node, form).view(len(y), -1) + biases

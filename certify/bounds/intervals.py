@@ -1,17 +1,33 @@
 """Interval bound propagation (IBP)."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
 from torch import Tensor
 
 from certlight.certify.bounds.rounding import Rounding
 from certlight.certify.graph import TINY
 from certlight.certify.graph.graph import Graph
+from certlight.certify.graph.ops import Op
 from certlight.certify.graph.ops.affine import margin_rows
 from certlight.certify.graph.values import Interval
 
 
+def precision_for(op: Op, like: Tensor) -> AbstractContextManager[object]:
+    """Training may run under autocast, which only affine operations follow. The others' rules need one type."""
+    if op.affine or not torch.is_autocast_enabled(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def interval_of(op: Op, inputs: list[Interval]) -> Interval:
+    with precision_for(op, inputs[0].lower):
+        return op.interval(*inputs)
+
+
 def interval_bounds(graph: Graph, box: Interval) -> list[Interval]:
     """Bounds on every node's values for inputs in `box`."""
-    return graph.propagate(box, lambda node, inputs: node.op.interval(*inputs))
+    return graph.propagate(box, lambda node, inputs: interval_of(node.op, inputs))
 
 
 def margins_of(logits: Tensor, y: Tensor) -> Tensor:

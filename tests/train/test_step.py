@@ -210,6 +210,15 @@ def test_weights_of_16_bits_are_trained_on_bounds():
     torch.testing.assert_close(loss, IBP(0.1)(network.float(), x.bfloat16().float(), y))
 
 
+@pytest.mark.parametrize("term", [certlight.CrownIBP(0.01, (0, 2)), certlight.ReluStability(1, 0.01, tight=True)])
+def test_a_transformer_is_bounded_under_autocast(term):
+    network, (x, y) = certlight.ViT(2, 4, hidden=4, head=[4, 4], shape=[1, 4, 4], classes=3), batch(1, 4, 4)
+    with torch.autocast("cpu"):
+        mixed = term(network, x, y, epoch=1)
+    torch.testing.assert_close(mixed, term(network, x, y, epoch=1), rtol=0.05, atol=0)
+    assert all(each.isfinite().all() for each in gradients(mixed, network))
+
+
 @pytest.mark.parametrize("epochs", [(1, 3), (2, 2)])
 def test_a_ramp_takes_a_tensor(epochs):
     positions = torch.arange(0, 4, 0.125)
