@@ -177,6 +177,8 @@ class Sheet:
             raise InputError(f"{self.path} cannot be read as a table ({first_line(error)}); save it as CSV") from None
 
     def no_rows(self) -> InputError:
+        if not self._header_lines:
+            return InputError(f"{self.path} has no rows; give a table with one line for each")
         return InputError(f"{self.path} has no rows under a header; save it as CSV, with the columns' names first")
 
     def _wrong_encoding(self) -> InputError:
