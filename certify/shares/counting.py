@@ -21,6 +21,7 @@ from certlight.certify.shares.waiting import Open, Waiting
 
 _COUNTEREXAMPLES = 10
 _NEGLIGIBLE = Fraction(1, 10**6)  # of a volume, whose last open part would never end
+_SHORTFALL_WEIGHT = 3
 _WIDTH_WEIGHT = 0.01  # in the choice of a cut, so that no input stays wide for ever
 
 
@@ -115,6 +116,8 @@ class Count:
         # The rank is the logarithm of what is open of a cell, for each piece that a cut would bound.
         ranks = self.lattice.steps(pieces.first, pieces.last).log2().sum(1)
         ranks += ((UNITS - units[left]) / pieces.siblings).log2()
+        # A line that is negative even in the middle needs several cuts before it proves anything.
+        ranks -= _SHORTFALL_WEIGHT * (2 * -pieces.cell_least(-judgement.shortfall[left])).clamp(1, 1024).log2()
         self._waiting.put(Open(*pieces, axes, units[left]).take(can_be_cut), ranks[can_be_cut].round())
 
     def _share(self, pieces: Pieces, units: Tensor) -> Fraction:

@@ -28,6 +28,7 @@ class Judgement(NamedTuple):
     holds: Tensor
     fails: Tensor
     influence: Tensor  # by flat input: how much its width keeps the box open
+    shortfall: Tensor  # the worst line's distance below 0, as a share of how much it varies
     least: Tensor  # ∞ for a clause that holds throughout
     slopes: Tensor
 
@@ -79,6 +80,7 @@ class Judge:
             holds=is_proved.all(1),
             fails=is_broken.all(2).any(1),
             influence=_relative(by_slope) + _relative(by_slack),
+            shortfall=-nearness[boxes, best].masked_fill(is_proved, 0).amin(1),
             least=by_lines[boxes, best].masked_fill(is_proved, inf),
             slopes=slopes[boxes, best],
         )
