@@ -121,7 +121,9 @@ def _tuning_comes_first(problem: Problem, context: Context) -> bool:
 
 def _small_trees_come_first(problem: Problem, context: Context) -> bool:
     """On a CPU, many a tree costs less than the restarts and the tuned hidden bounds that would shrink it."""
-    branches = context.settings.search != "milp" and not problem.minimise and _asks_once(problem, context)
+    if _tracked_search_comes_first(problem, context):
+        return False
+    branches = context.settings.search != "milp" and not problem.minimise
     return branches and problem.device.type == "cpu" and _tuning_comes_first(problem, context)
 
 
@@ -139,8 +141,10 @@ def _tracks_and_attacks(problem: Problem, context: Context) -> bool:
 
 
 def _tracked_search_comes_first(problem: Problem, context: Context) -> bool:
-    """Tuned hidden bounds cost several times what the search that they would shorten does, as a rule."""
-    return _tracks(problem, context) and problem.device.type == "cpu" and _tuning_comes_first(problem, context)
+    """In a shallow network, tuned hidden bounds cost several times what the search that they would shorten does."""
+    is_shallow = sum(not node.op.affine for node in problem.graph.nodes) <= 3
+    on_a_cpu = problem.device.type == "cpu"
+    return _tracks(problem, context) and is_shallow and on_a_cpu and _tuning_comes_first(problem, context)
 
 
 def _attacks(problem: Problem, context: Context) -> bool:
