@@ -8,15 +8,17 @@ import torch
 from certlight.certify.errors import InputError
 from certlight.datamodules import arrays, folders, pixels, rows, trees
 from certlight.datamodules.contents import Contents, Split, as_asked, unlabelled
-from certlight.datamodules.reading import PLAINLY, Reading
+from certlight.datamodules.reading import PLAINLY, UCI_SUFFIXES, Reading
 
 
 def is_table(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in rows.SUFFIXES
+    """UCI's suffixes count only in small letters, since `project.Data` is a class."""
+    suffix = Path(path).suffix
+    return suffix.lower() in rows.SUFFIXES or suffix in UCI_SUFFIXES
 
 
 def is_file_name(text: str) -> bool:
-    return Path(text).suffix.lower() in (".npz", *rows.SUFFIXES, *trees.SUFFIXES)
+    return is_table(text) or Path(text).suffix.lower() in (".npz", *trees.SUFFIXES)
 
 
 def check_options(source: str | Path, reading: Reading, has_numbers: bool) -> None:

@@ -16,13 +16,13 @@ import numpy as np
 from certlight.certify.errors import InputError
 from certlight.certify.limits import MAX_CLASSES
 from certlight.datamodules.classes import MISSING, check_spellings, in_sorted_order, number, positions, spelt
-from certlight.datamodules.reading import UCI_SUFFIXES, Reading
+from certlight.datamodules.reading import Reading
 from certlight.datamodules.words import find_categories, with_places
 
 if TYPE_CHECKING:
     from certlight.datamodules.sheets import Chunk, Sheet
 
-SUFFIXES = (".csv", ".tsv", *UCI_SUFFIXES)
+SUFFIXES = (".csv", ".tsv")
 _LARGEST = float(np.finfo(np.float32).max)
 _TOTALS = {"total", "totals", "grand total", "sum"}
 

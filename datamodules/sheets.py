@@ -45,7 +45,7 @@ class Sheet:
     def __init__(self, path: Path, encoding: str | None, header: list[str] | None = None) -> None:
         self.path = path
         self._encoding = encoding or "utf-8"
-        self._is_uci = path.suffix.lower() in UCI_SUFFIXES
+        self._is_uci = path.suffix in UCI_SUFFIXES
         self._header_lines = 0 if header else 1
         if self._is_uci and not header:
             raise InputError(

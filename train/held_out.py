@@ -169,7 +169,7 @@ class _Run:
 
 def _for_run(run: _Run, source: str, data_dir: str | None, asked: Reading) -> TestData:
     is_own = source == run.source
-    if not asked.header and (is_own or Path(source).suffix.lower() in UCI_SUFFIXES):  # it names no columns itself
+    if not asked.header and (is_own or Path(source).suffix in UCI_SUFFIXES):  # it names no columns itself
         asked = replace(asked, header=run.reading.header)
     about_the_file = "encoding", "ignore", "pixel_max", "data_layout"
     overrides = {name: value for name in about_the_file if (value := getattr(asked, name))}

@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from certlight.certify.certifier import Run, in_order, while_evaluating
 from certlight.certify.errors import InputError
-from certlight.certify.evidence import Call, graph_file, into_folder
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.properties.functions import UserFunction
 from certlight.certify.properties.pairs import TwoRuns
@@ -21,6 +20,9 @@ from certlight.certify.search.asking import Asked, about_a_property, about_outpu
 from certlight.certify.search.driver import Driver
 from certlight.certify.settings import Settings
 from certlight.certify.specs.base import Specification
+
+if TYPE_CHECKING:
+    from certlight.certify.evidence import Call
 
 
 def verify(
@@ -76,6 +78,8 @@ def verify(
     run = Run(proofs=proofs is not None, setup=monotonic() - started)
     records = records_of(asked, settings, run, range(len(region)))
     if proofs is not None:
+        from certlight.certify.evidence import graph_file, into_folder
+
         call = call_of(asked, reading, settings.method)
         if tokens:
             call.entry["settings"]["tokens"] = tokens.lists
@@ -106,8 +110,10 @@ def _records(asked: Asked, settings: SearchSettings, run: Run, rows: Sequence[in
             yield finding.record(finding.key, label, label if finding.verdict == "certified" else None)
 
 
-def call_of(asked: Asked, reading: dict[str, Any], method: str) -> Call:
+def call_of(asked: Asked, reading: dict[str, Any], method: str) -> "Call":
     """As a result folder stores it."""
+    from certlight.certify.evidence import Call  # with the checker and the result folder, it takes a while
+
     model, lowered, region, specification = asked
     described: dict[str, Any] = reading | {"arithmetic": lowered.arithmetic}
     described |= region.described() | specification.described()
