@@ -121,7 +121,7 @@ class TableData(ImageData):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self._in_deviations:
+        if self._in_deviations and stage != "predict":
             self._note("ε is in standard deviations of each column; eps_scale sets other units")
         if (count := self._numbers_taken_for_classes(self._contents)) > 2:
             self._note(f"the labels are taken as {count} classes; for a regression, give --tolerance")

@@ -7,6 +7,7 @@ follows which dequantised tensors lead to each value, and allows for whatever a 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import onnx
 import torch
@@ -33,6 +34,7 @@ _AS_WRITTEN = {"Tanh", "Erf", "Gelu", "HardSigmoid", "HardSwish", "PRelu", "Elu"
 _COVERED = _REMOVABLE | _ARITHMETIC | _IN_FLOATS | _AS_WRITTEN
 
 _KERNEL_ERROR = 32 * 256 * ROUNDOFF  # of one in `_IN_FLOATS`, in steps of each operand and of its result
+_MOST_STEPS = 2**30  # a kernel may round its result to 32 bits before it saturates it, and then ends at the wrong end
 _SCALES = (2.0**-20, 2.0**20)  # the runtime drops a Clip whose limits are within 2⁻²³ of a grid's ends
 
 
@@ -44,6 +46,7 @@ class _Origin:
     grid: Grid | None = None  # on which it lies itself
     is_bare: bool = False  # the runtime may remove all steps since it was dequantised, or move them elsewhere
     error: float = 0.0  # that an integer kernel may have added, if it is quantised next
+    largest: float = 0.0  # the magnitude that such a kernel's result may have before it saturates
     uncovered: str = ""  # a step that leads to it, and that cannot be certified if it is quantised next
     sums: tuple[Sums, ...] = ()  # of the integer kernel that gives it, which may still take in a bias
 
@@ -132,6 +135,8 @@ class Quantisation:
             raise UnsupportedError(
                 "on values that are quantised twice in a row, which ONNX Runtime merges; give both steps one scale"
             )
+        if not origin.largest < _MOST_STEPS * float(grid.scale.min()):
+            raise UnsupportedError("with so small a scale for its values that ONNX Runtime may overflow; raise it")
         if origin.error:
             x = _within(x, origin.error + _KERNEL_ERROR * float(grid.scale.max()))
         return grid.rounded(x), grid
@@ -190,7 +195,9 @@ class Quantisation:
         sums = tuple(sums_of(node, grid, operands[node.input[1]], weight.grid) for grid in x.grids)
         given = operands.get([*node.input, ""][2])
         error = max(bias_error(each, given, bias.grid) for each in sums)
-        return _Origin(sums=sums if given is None else ()), error
+        largest = max(float((each.largest * each.unit).max()) for each in sums)
+        largest += 0.0 if given is None else float(given.abs().max())
+        return _Origin(largest=largest, sums=sums if given is None else ()), error
 
     def _of_added_bias(self, node: onnx.NodeProto, operands: Named, varying: set[str]) -> float:
         """The runtime takes a constant that is added to a layer for its bias."""
@@ -208,9 +215,12 @@ class Quantisation:
         if any(origin.is_bare for origin in origins) and not _is_covered(node):
             uncovered = f"a quantised {node.op_type}"
         error = sum(origin.error for origin in origins)
+        largest = max(origin.largest for origin in origins)
         if node.op_type in _IN_FLOATS:
+            constants = [value for name, value in operands.items() if name not in varying]
+            largest = max(largest, _largest_result(node, origins, constants))
             error += _KERNEL_ERROR * sum(float(grid.scale.abs().max()) for grid in grids)
-        stepped = _Origin(grids, self._grid_after(node, origins), error=error, uncovered=uncovered)
+        stepped = _Origin(grids, self._grid_after(node, origins), error=error, largest=largest, uncovered=uncovered)
         if not _is_removable(node, {name: value for name, value in operands.items() if name not in varying}):
             return stepped
         sums = tuple(each for origin in origins for each in origin.sums)
@@ -230,6 +240,16 @@ class Quantisation:
             )
             return replace(grid, scale=scale, zero=zero)
         return grid if node.op_type == "Identity" or (node.op_type in _PICKING and grid.is_uniform) else None
+
+
+def _largest_result(node: onnx.NodeProto, origins: list[_Origin], constants: list[Tensor]) -> float:
+    """Of a kernel in `_IN_FLOATS`. A constant counts too, since it may be taken into a layer as its bias."""
+    operands = [256 * max((float(grid.scale.abs().max()) for grid in each.grids), default=0.0) for each in origins]
+    if node.op_type == "Mul":
+        return prod(operands)
+    slope = max(1.0, abs(attributes_of(node).get("alpha", 1.0)))
+    added = sum(float(each.abs().max()) for each in constants if each.numel())
+    return slope * sum(operands) + added + max(each.largest for each in origins)
 
 
 def _of_constant(node: onnx.NodeProto, operands: Named) -> _Origin:
@@ -263,6 +283,10 @@ def _is_removable(node: onnx.NodeProto, constants: Named) -> bool:
 
 
 def _within(x: Tensor, error: float) -> Tensor:
-    """`x` plus M − M. That is exactly 0, but is charged 36 roundoffs of M, and so covers the `error`."""
+    """`x` plus M − M. That is exactly 0, but the bounds charge each sum for rounding at the size of M.
+
+    That charge is at least 32 roundoffs of M, which is the `error`. No pass may cancel the two, since that would also
+    change what a float32 run gives.
+    """
     large = float(torch.tensor(error / (32 * ROUNDOFF), dtype=torch.float32))
     return x + (x * 0 + large - large)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from certlight.certify.claim import Claim, Function
 from certlight.certify.errors import InputError, UnsupportedError
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import device_of, dtype_of, evaluating, provable
+from certlight.certify.graph.modules import Opaque, device_of, dtype_of, evaluating, provable
 from certlight.certify.graph.tracer import Refusal
 from certlight.certify.graph.twins import with_twins
 from certlight.certify.methods.exact import SearchSettings
@@ -120,6 +120,9 @@ class _Reader:
         model = _as_module(model, self.region)
         with evaluating(model):
             model, function = read(model, _example(model, self.region), self.function, classifies=classifies)
+        for part in model.modules():
+            if isinstance(part, Opaque):
+                raise UnsupportedError(part.refusal)
         self.functions.append(function)
         self.lead = max(self.lead, lead_of(model))
         return model

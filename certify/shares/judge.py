@@ -48,6 +48,7 @@ class Judge:
         self._clauses = replace(clauses, lead=lead_of(self._model))
         self._needed = max(TINY, self._clauses.lead)  # or a final softmax could round a lead away
         factors = torch.cat([clauses.rows[0], clauses.constants[0, ..., None]], 2)
+        assert ((factors != 0).sum(2) <= 1).all()
         self._terms = 2 * factors.abs().argmax(2) + (factors.sum(2) < 0)  # each one's side, by clause
 
     def of(self, box: Interval, deadline: float) -> Judgement:

@@ -31,6 +31,7 @@ from certlight.train.cli.models import result_name
 FILE = "shares.json"
 _FORMAT = 1
 _SEARCH = ("arithmetic", "timeout", "seed")
+_MOST_LISTED = 8  # of a column's categories, in the claim
 _SHOWN = 3  # counterexamples
 
 
@@ -105,7 +106,9 @@ def _where(table: Columns, domain: Box, runs: TwoRuns) -> str:
 
 def _span(name: str, column: dict[str, Any]) -> str:
     if "categories" in column:
-        return f"any of the {len(column['categories'])} categories of {name}"
+        words = column["categories"]
+        listed = f" ({', '.join(words)})" if len(words) <= _MOST_LISTED else ""
+        return f"any of the {len(words)} categories of {name}{listed}"
     if column["least"] == column["most"]:
         return f"{name} at {column['least']:.9g}"
     kind = "whole " if column["whole"] else ""

@@ -53,8 +53,6 @@ def compare(
     if option == "same_as" and "eps" not in given:
         raise InputError("--same_as needs --eps, the distance around each sample within which the models must agree")
     inputs = load_inputs(args, given, labelled=False)
-    if option != "monotone":
-        methods.check_reading(inputs, given)
     inputs.network.to(best_device())
     verifier = verifier_for(option, args.method or "exact", given, inputs)
     asked, call = _question(option, args, given, inputs, verifier)
@@ -80,6 +78,8 @@ def compare(
 
 def verifier_for(option: str, method: str, given: dict[str, Any], inputs: Inputs) -> Verifier:
     """The run says how its model is read and in which units. How far the inputs move is the user's to say."""
+    if option != "monotone":
+        methods.check_reading(inputs, given)
     if method not in Verifier.names:
         raise InputError(f"--{option} takes the methods {', '.join(Verifier.names)}")
     options = methods.options_for(method, given, inputs)

@@ -87,6 +87,18 @@ def test_other_settings_of_quantize_static_are_refused_with_a_remedy(original, t
     quantize_static(original, tmp_path / "q.onnx", Samples(), **options)
     with pytest.raises(InputError, match=remedy):
         bounds(load_onnx(tmp_path / "q.onnx"), X[:1], X[:1])
+    with pytest.raises(InputError, match=remedy):
+        verify(load_onnx(original), Ball(X[:1], 0.01), SameAs(load_onnx(tmp_path / "q.onnx")))
+
+
+@pytest.mark.parametrize(("operator", "scale", "result_scale"), [("Mul", 1, 2.9e-5), ("Add", 10, 2.3e-6)])
+def test_a_result_that_overflows_in_its_kernel_is_refused(tmp_path, operator, scale, result_scale):
+    """Only at the top step, which no probe needs to meet."""
+    file = File()
+    x = file.quantised("x", scale, 0)
+    file.quantised(file.node(operator, x, x), result_scale, 0)
+    with pytest.raises(InputError, match="may overflow"):
+        bounds(load_onnx(file.save(tmp_path / "q.onnx", (1, 1))), torch.zeros(1, 1), torch.ones(1, 1))
 
 
 @pytest.mark.parametrize(("pair", "is_safe"), [((64, 64), True), ((127, -127), True), ((64, 65), False)])

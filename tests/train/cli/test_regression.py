@@ -47,7 +47,11 @@ def test_a_regression_is_trained_tracked_and_certified(cli, houses):
     new.to_csv("new.csv", index=False)
     predicted = cli("predict", "--ckpt_path", LAST, "--data", "new.csv").out.split()
     np.testing.assert_allclose(np.float64(predicted), estimates(LAST, new.area, new.side), rtol=1e-5)
-    for question in (["--protected", "side"], ["--method", "smoothing", "--sigma", 1]):
+    for question in (
+        ["--protected", "side"],
+        ["--protected", "side", "--everywhere"],
+        ["--method", "smoothing", "--sigma", 1],
+    ):
         assert "is a regression" in cli("certify", LAST, *question, status=2).err
     cli("fit", "--ckpt_path", LAST, "--trainer.max_epochs", 7)
     cli("report", "runs", "wide")
