@@ -114,13 +114,12 @@ class Network(nn.Module):
             self._add(Normalize(mean, std))
         if categories and any(categories):
             self._add(OneHot(categories))
-        self.targets = None
         if target_mean or target_std:
             self.targets = _InTargetUnits(target_mean or [0.0], target_std or [1.0])
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.layers(x)
-        return outputs if self.targets is None else self.targets(outputs)
+        return self.targets(outputs) if hasattr(self, "targets") else outputs
 
     @property
     def _width(self) -> int:

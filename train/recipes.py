@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Hashable, Mapping
+from difflib import get_close_matches
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -94,8 +95,11 @@ def find(name: str) -> Path:
     shipped = SHIPPED / f"{path.name.removesuffix('.yaml')}.yaml"
     if str(path.parent) in (".", "configs") and shipped.is_file():
         return shipped
-    recipes = ", ".join(sorted(file.stem for file in SHIPPED.glob("*.yaml")))
-    raise InputError(f"the config {name} is not a file; give one, or a shipped recipe: {recipes}")
+    recipes = [file.stem for file in SHIPPED.glob("*.yaml")]
+    nearest = ", ".join(get_close_matches(path.stem, recipes, cutoff=0))
+    raise InputError(
+        f"the config {name} is not a file; give one, or a shipped recipe such as {nearest} (`fit --help` lists all)"
+    )
 
 
 def _remedy(content: bytes) -> str:

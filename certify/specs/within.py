@@ -97,7 +97,7 @@ class _Limits(Clauses):
 
     def least_margins(self, graph: Graph, bounds: list[Interval], rounding: Rounding) -> Tensor:
         op, inputs = graph.nodes[-1]
-        lower, upper = op.interval(*(bounds[source] for source in inputs))
+        lower, upper = op.interval(*(bounds[source] for source in inputs)) if inputs else bounds[-1]
         ends = torch.cat([lower - rounding.errors[-1], -upper - rounding.errors[-1]], 1)
         return self._signs.abs() * ends - TINY + self.constants[..., 0]
 

@@ -15,14 +15,11 @@ Train, and track certificates at every epoch. Options go on top of the recipe.
   --data SOURCE           digits, mnist, cifar10, an .npz, a .csv or a folder
   --label COLUMN          a table's classes; also --ignore COLUMN, --encoding,
                           --categories COLUMN, --whole COLUMN, --header NAMES
-  --change income=5% job=any   train and track those moves, in place of ε
-  --tolerance T           a regression, whose estimate may move by T
-  --ckpt_path FILE        resume that run
-  --init_from FILE        start a new run from those weights
+  --change NAME=5%, --tolerance T   what may move in a row; a regression
+  --ckpt_path FILE        resume that run; --init_from FILE starts a new one
   --seed_everything N     the run's seed [0]
-  --model.compile true    compile the training step
   --trainer.max_epochs N  likewise any argument of Lightning's Trainer
-  --model.objective.sigma 0.5, --model.optimizer.lr 1e-3
+  --model.objective.sigma 0.5, --model.optimizer.lr 1e-3, --model.compile true
   --model.regularizers.L1.weight 1e-5   one entry of a list, by its class
   --trainer.callbacks.ExactCertification.eps 2/255
 

@@ -158,7 +158,7 @@ def test_a_run_that_ends_within_a_ramp_is_reported(recipe, cli, epochs, warnings
         ("--model.network LeNet", "does not fit images of shape (3, 6, 6)"),
         ("--data missing.npz", "missing.npz does not exist"),
         ("--data bytes.npz", "255"),
-        ("--config missing.yaml", "mnist_stable"),
+        ("--config mnist_stabel.yaml", "mnist_stable"),
         ("--config twice.yaml", "line 2: trainer is given twice"),
         ("--config tabs.yaml", "not with tabs"),
         ("--config pasted.yaml", "no-break spaces"),
