@@ -56,7 +56,7 @@ def read_table(path: Path, reading: Reading) -> Table:
         categories = find_categories(sheet, columns, reading.categorical or ())
     labels: _Labels | _Targets | None = None
     if label and reading.labelled:
-        labels = _Targets(sheet, label) if reading.targets else _Labels(sheet, label, reading.classes)
+        labels = _Targets(inputs.for_column(label)) if reading.targets else _Labels(sheet, label, reading.classes)
     dtype = np.float64 if reading.float64 else np.float32
     with TemporaryFile() as file:
         chunk = None
@@ -113,6 +113,13 @@ class _Numbers:
         self._examples: dict[str, str] = {}  # for each mark, a cell that has it
         self._decimal: set[str] = set()  # the marks that stood where they cannot part thousands
 
+    def for_column(self, column: str) -> _Numbers:
+        """A reader of another column, whose decimal marks are checked together with these."""
+        other = _Numbers(self._sheet, [column], "mend it, or remove the row")
+        other._examples = self._examples
+        other._decimal = self._decimal
+        return other
+
     def read(self, chunk: Chunk) -> np.ndarray:
         cells = chunk.cells[:, self._places]
         if self._sheet.separator != ",":
@@ -166,8 +173,8 @@ class _Numbers:
 class _Targets:
     """Collects a regression's column."""
 
-    def __init__(self, sheet: Sheet, column: str) -> None:
-        self._numbers = _Numbers(sheet, [column], "mend it, or remove the row")
+    def __init__(self, numbers: _Numbers) -> None:
+        self._numbers = numbers
         self._rows: list[np.ndarray] = []
 
     def add(self, chunk: Chunk) -> None:
@@ -177,7 +184,6 @@ class _Targets:
         return set()
 
     def numbered(self) -> tuple[np.ndarray, None]:
-        self._numbers.check_marks()
         return np.concatenate(self._rows), None
 
 

@@ -10,6 +10,7 @@ from jsonargparse import Namespace
 
 from certlight.certify.errors import InputError
 from certlight.datamodules.files import is_table, read
+from certlight.datamodules.reading import Reading
 from certlight.train import checkpoints, classes, recipes, runs, trust
 from certlight.train.cli.fit_options import Options
 
@@ -121,7 +122,9 @@ def _holds_rows(options: Options, configs: list[dict[str, Any]]) -> bool:
         return True
     if "pixel_max" in data or options.gives("--data.pixel_max"):
         return False
-    return source.lower().endswith(".npz") and all(len(x.shape) == 2 for x, _ in read(source).values())
+    if not source.lower().endswith(".npz"):
+        return False
+    return all(len(x.shape) == 2 for x, _ in read(source, Reading(labelled=False)).values())
 
 
 def follow_sigma(config: Namespace, layers: list[dict[str, Any]], options: Options) -> None:

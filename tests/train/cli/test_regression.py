@@ -91,6 +91,20 @@ def test_labels_that_may_be_amounts_are_not_taken_for_classes(cli, houses):
     assert "line 2" in cli(*fit, "--tolerance", 1, status=2).err
 
 
+def test_a_point_in_the_targets_is_not_taken_for_a_decimal_mark_beside_commas(cli):
+    Path("t.tsv").write_text("area\tprice\n" + "".join(f"{row % 7},5\t{row + 1}.250\n" for row in range(30)))
+    assert "holds both" in cli("fit", "--data", "t.tsv", "--label", "price", "--tolerance", 1, status=2).err
+
+
+def test_arrays_may_have_several_targets(cli):
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    y = x @ [[1, 0], [2, 50]] + [0, 1000]
+    np.savez("rows.npz", x=x, y=y)
+    cli("fit", "--data", "rows.npz", "--tolerance", 20, *SHORT)
+    errors = certlight.load(LAST)(torch.tensor(x).float()).detach().numpy() - y
+    assert (np.abs(errors).mean(0) < 0.2 * y.std(0)).all()
+
+
 def test_the_loss_on_a_linear_network_has_its_closed_form():
     network = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
     network.weight.copy_(torch.tensor([[3.0, -4.0], [0.5, 0.5]]))
