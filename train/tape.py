@@ -16,6 +16,8 @@ from certlight.certify.graph.tracer import is_about_no_values, name_of
 _TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 # These change nothing if they keep the shape, the type and the device.
 _CONVERSIONS = {"to", "to_dense", "view", "reshape", "expand"}
+# The shapes of their results depend on values, or they copy in a way that fx cannot write out.
+_UNREPEATABLE = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "__deepcopy__"}
 # What autograd knows of a tensor says nothing about its values.
 _BOOKKEEPING = {"_version", "grad_fn", "is_leaf", "is_inference", "untyped_storage", "data_ptr", "__hash__"}
 
@@ -80,9 +82,16 @@ class Tape(TorchFunctionMode):
             self._activations |= {id(tensor): tensor for tensor in made}
         elif from_weights and (not made or versions != [_version(tensor) for tensor in read]):
             self._is_complete = False  # Python has read a value, or a tensor was changed in place
+        elif from_weights and self._is_unrepeatable(name, read):
+            self._is_complete = False
         elif from_weights:
             self._record(call, result)
         return result
+
+    def _is_unrepeatable(self, name: str, read: list[Tensor]) -> bool:
+        masks = [each for each in read if each.dtype == torch.bool and id(each) in self._entries]
+        picks_by_mask = name == "__getitem__" or (name == "where" and len(read) == 1)
+        return name in _UNREPEATABLE or (picks_by_mask and bool(masks))
 
     def _note_constants(self, read: list[Tensor]) -> None:
         for tensor in read:
@@ -126,7 +135,11 @@ class Tape(TorchFunctionMode):
         self._seen[id(tensor)] = tensor
 
     def _node_of(self, tensor: Any) -> fx.Node:
-        """A gradient that the tape does not know of comes from an `autograd.Function`, or from a foreign parameter."""
+        """The node that gives this tensor: a recorded one, or a new constant.
+
+        A gradient that the tape does not know of comes from an `autograd.Function` or a foreign parameter, and leaves
+        the tape incomplete.
+        """
         if entry := self._entries.get(id(tensor)):
             self._is_complete &= entry.version == tensor._version and entry.grad_fn is tensor.grad_fn
             return entry.node

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -18,7 +20,7 @@ from certlight.certify.graph.passes import folded
 from certlight.certify.graph.tracer import trace
 from certlight.train.tape import Tape
 
-_SETTINGS = {bool, int, float, str, type(None)}
+_SETTINGS = (int, float, str, NoneType, np.generic, FunctionType, BuiltinFunctionType)
 _TRACED: WeakKeyDictionary[nn.Module, TracedNetwork] = WeakKeyDictionary()
 
 
@@ -85,6 +87,8 @@ class _Constant:
         self._values = tensor.detach().clone()
 
     def is_unchanged(self) -> bool:
+        if self._tensor.is_cpu and not self._tensor.is_floating_point():  # a write through `data` leaves the version
+            return torch.equal(self._tensor, self._values)
         # DDP writes the same values into every buffer at each step, so a write alone does not tell.
         if self._tensor._version != self._version and torch.equal(self._tensor, self._values):
             self._version = self._tensor._version
@@ -119,8 +123,12 @@ def _layout(network: nn.Module, x: Tensor) -> list[Hashable]:
     layout: list[Hashable] = [x.shape[1:], x.device]
     for layer in network.modules():
         layout += [id(layer), type(layer), *layer._forward_pre_hooks, *layer._forward_hooks]
-        layout += [value for name, value in vars(layer).items() if type(value) in _SETTINGS and name != "training"]
-        layout += [(each.shape, each.requires_grad) for each in layer._parameters.values() if each is not None]
-        buffers = (each for each in layer._buffers.values() if each is not None)
-        layout += [each.shape if each.is_floating_point() else id(each) for each in buffers]
+        layout += [
+            (id(each), each.shape, each.requires_grad) for each in layer._parameters.values() if each is not None
+        ]
+        for name, value in (*vars(layer).items(), *layer._buffers.items()):
+            if isinstance(value, Tensor):  # real numbers are put into the trace at each step
+                layout.append(value.shape if value.is_floating_point() else id(value))
+            elif isinstance(value, _SETTINGS) and name != "training":
+                layout.append(value)
     return layout

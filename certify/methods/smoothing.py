@@ -20,7 +20,7 @@ class VoteSettings(Settings):
         independent_rows: Your word that the network treats a batch's rows independently. Without it, a network for
             which that cannot be proved votes on one input at a time.
         denoiser: A diffusion model that cleans each noisy image for a network that never saw noise: a name on the
-            Hugging Face hub, such as google/ddpm-cifar10-32, or a folder.
+            Hugging Face hub, such as google/ddpm-cifar10-32, or a folder. none drops the one that a run tracked.
         precision: 32, bf16 or 16: the network runs under autocast, and is then a slightly different classifier.
         compile: Run the network through torch.compile, which may round differently.
         seed: For the noise.

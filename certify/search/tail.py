@@ -27,9 +27,10 @@ class TailBounds(BatchStage):
 def _start_of_tail(graph: Graph) -> int:
     """The last node that all paths pass, and that two weighted layers follow; or 0 if that would save little."""
     layers = 0
-    earliest_read = graph.last
+    earliest_read = graph.last  # by any later node; if that lies before a node, some path goes around it
     for i in range(graph.last, 0, -1):
         if layers >= 2 and earliest_read >= i:
+            # A tail of over half the neurons costs nearly what the whole network does.
             return i if 2 * graph.after(i).neurons < graph.neurons else 0
         op, inputs = graph.nodes[i]
         layers += op.affine and op.mixes

@@ -172,13 +172,13 @@ class Verifier(ExactSettings, Certifier):
 
         seconds = {key: seconds for key, (_, seconds) in asked.items()}
         for question in driver.questions(seconds, regions, group.specification):
-            if self._memory and isinstance(question, Question) and not question.region.in_cells:
+            if self._memory is not None and isinstance(question, Question) and not question.region.in_cells:
                 indices = [group.indices[key] for key in question.keys.tolist()]
                 question.recalled = self._memory.points(indices, question.region)
             yield question
 
     def _remember(self, group: Group, finding: Finding) -> None:
-        if self._memory and finding.to_remember is not None:
+        if self._memory is not None and finding.to_remember is not None:
             self._memory.note(group.indices[finding.key], finding.to_remember)
 
     def _start(self, group: Group, key: int) -> EpsSearch:

@@ -51,10 +51,12 @@ class _Voting(VoteSettings, Certifier):
             raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.noise == "discrete" and (self.limits != PIXELS or self.eps_scale is not None):
             raise InputError("discrete noise is for images in the range 0 1, without eps_scale; use gaussian")
+        if self.denoiser == "none":
+            self.denoiser = None
         if self.denoiser is not None:
             if self.limits != PIXELS or self.eps_scale is not None:
                 raise InputError("a denoiser is for images in the range 0 1, without eps_scale; leave those out")
-            self.denoiser = str(self.denoiser)
+            self.denoiser = denoised.canonical(self.denoiser)
         self.alpha = float(self.alpha)
         self.n = whole("n", self.n)
         self.seed = whole("seed", self.seed, 0, 2**64)
@@ -79,7 +81,8 @@ class _Voting(VoteSettings, Certifier):
                 warnings.warn(f"the denoiser is set for σ = {inner.sigma:g}, not {self.sigma:g}", stacklevel=1)
         if self.denoiser is None:
             return model
-        denoised.check_unchanged(self.denoiser, self._denoiser_sha256)  # this may be a worker on another machine
+        # This may be a worker on another machine.
+        denoised.check_unchanged(self.denoiser, self._denoiser_sha256, download=True)
         return denoised.Denoised(model, self.denoiser, self.sigma)
 
     def _check(self, task: Task) -> None:

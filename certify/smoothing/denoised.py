@@ -36,7 +36,7 @@ class Denoiser(nn.Module):
         is_enough = ((1 - alpha_bar) / alpha_bar).sqrt() >= 2 * sigma
         if not is_enough.any():
             raise InputError(f"the denoiser {source} was not trained for as much noise as σ = {sigma:g}")
-        timestep = is_enough.nonzero()[0]
+        timestep = torch.tensor([int(is_enough.nonzero()[0])])
         self.timestep = nn.Buffer(timestep)
         self.signal = math.sqrt(alpha_bar[timestep].item())
         noise = math.sqrt(1 - self.signal**2)
@@ -95,10 +95,18 @@ class Denoised(nn.Module):
         return self.classifier(clean)
 
 
+def canonical(source: str | os.PathLike[str]) -> str:
+    """A name on the hub, or an absolute path."""
+    folder = Path(source).expanduser()
+    return str(folder.resolve() if folder.is_dir() else source)
+
+
 def folder_of(source: str | os.PathLike[str], *, download: bool = True) -> Path:
     """A folder as it is, or the local copy of a model on the hub. What only a stored file names is not downloaded."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder
+    if folder.is_absolute():
+        raise InputError(f"the denoiser's folder {source} is not on this machine; put it there, or name another")
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
@@ -119,8 +127,8 @@ def digest(source: str | os.PathLike[str]) -> str:
     return sha256(*(file.read_bytes() for file in _files(source)))
 
 
-def check_unchanged(source: str, recorded: str | None) -> None:
-    if digest(source) != recorded:
+def check_unchanged(source: str, recorded: str | None, *, download: bool) -> None:
+    if digest(folder_of(source, download=download)) != recorded:
         raise InputError(f"the denoiser {source} is not the one that the claim was made for; restore that one")
 
 

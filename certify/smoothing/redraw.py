@@ -34,8 +34,7 @@ class Redrawn(NamedTuple):
 def check_denoiser(settings: dict[str, Any]) -> None:
     """Any that voted must be at hand, as it was."""
     if "denoiser" in settings:
-        denoised.folder_of(settings["denoiser"], download=False)
-        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"))
+        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"), download=False)
 
 
 def redraw(

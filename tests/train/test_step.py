@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -175,6 +176,7 @@ def assert_bounds_are_the_network(network, x, y):
         (lambda layer: Rounded.apply(layer.weight), False),
         (lambda layer: layer.weight / layer.weight.max().item(), False),
         (assigned, False),
+        (lambda layer: layer.weight * len(layer.weight[layer.weight > 0]), False),
     ],
 )
 def test_one_trace_follows_the_weights_where_it_can(weight_of, is_traced_once):
@@ -191,6 +193,9 @@ def test_a_changed_network_is_traced_again():
     changes = [
         lambda: setattr(layer, "factor", 2.0),
         lambda: layer.order.copy_(torch.tensor([3, 1, 1, 0])),
+        lambda: layer.order.data.copy_(torch.tensor([2, 2, 0, 1])),
+        lambda: setattr(layer, "factor", np.float64(0.5)),
+        lambda: setattr(layer, "factor", np.float64(1.5)),
         lambda: network.__setitem__(1, nn.Tanh()),
         lambda: network.register_forward_hook(lambda _, __, output: 3 * output),
         lambda: prune.random_unstructured(layer, "weight", 0.5),

@@ -128,9 +128,10 @@ def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
     check_reading(inputs, options)
     if "denoiser" in options.keys() - given.keys():
-        from certlight.certify.smoothing.denoised import folder_of
+        from certlight.certify.smoothing.redraw import check_denoiser
 
-        folder_of(options["denoiser"], download=False)
+        for entry in inputs.run.tracked:
+            check_denoiser(entry["settings"])
     return kind.build(name, options)
 
 

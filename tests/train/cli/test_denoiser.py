@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import certlight
+from certlight.certify.identity import fingerprint
 
 SIGMA = 0.25
 UNET = {"sample_size": 2, "block_out_channels": [4], "norm_num_groups": 2, "layers_per_block": 1}
@@ -75,11 +76,30 @@ def test_settings_that_do_not_suit_the_denoiser_are_named(tmp_path):
         certlight.Denoised(brightness(), tmp_path, SIGMA)
 
 
+def test_a_run_is_held_to_the_denoiser_that_it_tracked(cli, linear):
+    save("ddpm")
+    tracked = {"sigma": SIGMA, "denoiser": "ddpm", "samples": 1, "n": 60, "n0": 2, "predict_n": 20}
+    config = {"model": {"network": "certlight.MLP"}, "data": {"source": str(linear.data)}}
+    callbacks = [{"class_path": "certlight.SmoothingCertification", "init_args": tracked}]
+    Path("tiny.yaml").write_text(json.dumps(config | {"trainer": {"max_epochs": 1, "callbacks": callbacks}}))
+    cli("fit", "--config", "tiny.yaml")
+    save("ddpm", seed=1)
+    certify = ["certify", "runs/tiny/version_0/checkpoints/last.ckpt", "--samples", 1]
+    assert "not the one" in cli(*certify, status=2).err
+    assert "denoiser" not in cli(*certify, "--denoiser", "none", "--out", "plain").out
+
+
+def test_a_denoised_model_from_python_has_a_hash(tmp_path):
+    save(tmp_path)
+    hashes = {fingerprint(certlight.Denoised(brightness(), tmp_path, sigma)) for sigma in (0.25, 0.25, 0.5)}
+    assert len(hashes) == 2
+
+
 def test_a_folder_names_its_denoiser_and_is_held_to_it(cli, linear):
     save("ddpm", constant=-0.9, prediction_type="sample")
     command = [*linear.command, "--sigma", SIGMA, "--n0", 4, "--n", 30, "--indices", "0:3", "--denoiser", "ddpm"]
     command += ["--proofs", "--out", "out", "--independent_rows", "true"]
-    assert "goes through the denoiser ddpm" in " ".join(cli(*command).out.split())
+    assert f"throughthedenoiser{Path('ddpm').resolve()}" in "".join(cli(*command).out.split())
     rows = [json.loads(line) for line in Path("out/smoothing.jsonl").read_text().splitlines()]
     assert [row["prediction"] for row in rows] == 3 * [int(0.05 * linear.w.sum() + linear.b < 0)]
     cli("check", "out", "--redraw", "--workers", 1)
