@@ -203,7 +203,7 @@ class Certifier(Settings, ABC):
                     settings["arithmetic"] = lowered.arithmetic(settings["arithmetic"], host)
                 entry = {"settings": settings, "function": function.recorded(), "norm": self.claimed_norm}
                 claim = Claim.of(self.method, entry, {"labelled": y is not None})
-            task = Task(claim, self._function(model), lowered, example, classes, layout)
+            task = Task(claim, self._wrap(model), lowered, example, classes, layout)
             self._check(task)
         return task
 
@@ -233,7 +233,7 @@ class Certifier(Settings, ABC):
     def _scale(self, x: Tensor) -> Tensor | None:
         return None if self.eps_scale is None else per_input("eps_scale", self.eps_scale, x)
 
-    def _function(self, model: nn.Module) -> nn.Module:
+    def _wrap(self, model: nn.Module) -> nn.Module:
         """The model as it was read, with whatever the method puts around it."""
         return model
 

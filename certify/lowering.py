@@ -7,7 +7,7 @@ from certlight.certify.bounds.drift import beyond_rounding
 from certlight.certify.errors import UnsupportedError
 from certlight.certify.graph.encoders import check_parts
 from certlight.certify.graph.graph import Graph
-from certlight.certify.graph.modules import GraphModule, Opaque, dtype_of, first_run, is_its_graph, replay
+from certlight.certify.graph.modules import Opaque, dtype_of, first_run, is_its_graph, replay
 from certlight.certify.graph.tracer import trace
 
 
@@ -24,10 +24,7 @@ def lower(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Grap
         # The last two lie far outside [0, 1], to wake the units that images leave off.
         probes = torch.cat([x[:2], noise[:2], 4 * noise[2:3] - 2, 32 * noise[3:] - 16]).to(dtype_of(model))
         first = first_run(model, probes[:1])
-        if isinstance(model, GraphModule) and is_its_graph(model):
-            graph = model.graph.to(x.device)
-        else:
-            graph = trace(model, probes, torch.float64, guarded=True)
+        graph = model.graph.to(x.device) if is_its_graph(model) else trace(model, probes, torch.float64, guarded=True)
         if probes.dtype == torch.float64 and not any(op.roundoffs for op, _ in graph.nodes):
             # A cast to float32 has no node. Any step that rounds pays for it, so there must be one.
             graph = graph.then(trace(lambda y: y * 1.0, graph(probes[:1]), torch.float64))

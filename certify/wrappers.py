@@ -146,7 +146,7 @@ def _wrapped(
 ) -> nn.Module:
     if not (before or after or lead):
         return model
-    if isinstance(model, GraphModule) and is_its_graph(model):
+    if is_its_graph(model):
         return _WrappedGraph(model, x[:1], before, after, lead)
     return _Wrapped(model, before, after, lead)
 

@@ -12,9 +12,9 @@ from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import eval_mode
 from certlight.certify.smoothing.noise import make_noise
 from certlight.certify.specs.label import check_labels, class_numbers
-from certlight.train.reach import reach_of
+from certlight.train.reach import Reaching
 from certlight.train.schedules import Number, Ramp, is_zero, no_less_than
-from certlight.train.step import Around, Epsilon, Step, Term, at_least, gradient_of, not_negative
+from certlight.train.step import Around, Step, Term, at_least, gradient_of, not_negative
 from certlight.train.warmup import ibp_initialise, warmup_penalty
 
 
@@ -131,7 +131,7 @@ class SmoothAdv(Gaussian):
         return x
 
 
-class PGD(Objective):
+class PGD(Reaching, Objective):
     """Cross-entropy at an ℓ∞ attack from a random start (Madry et al. 2018).
 
     Args:
@@ -155,10 +155,7 @@ class PGD(Objective):
         change: list[Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.reach = reach_of(eps, region, change)
-        self.compiles = self.reach.compiles
-        self.ramp = Ramp(ramp)
-        self.eps = None if eps is None else Epsilon(eps, ramp)
+        self._set_reach(eps, region, change, ramp)
         self.steps = at_least("steps", steps, 1)
         self.step_size = 2.5 / steps if step_size is None else not_negative("step_size", step_size)
 
@@ -177,7 +174,7 @@ class Robust(NamedTuple):
     statistics: Tensor | None
 
 
-class IBP(Objective):
+class IBP(Reaching, Objective):
     """Cross-entropy on interval bounds of the margins, with the initialisation and warm-up of Shi et al. (2021).
 
     Args:
@@ -206,10 +203,7 @@ class IBP(Objective):
     ) -> None:
         super().__init__(weight)
         self.norm_samples = None if norm_samples is None else at_least("norm_samples", norm_samples, 2)
-        self.reach = reach_of(eps, region, change)
-        self.compiles = self.reach.compiles
-        self.eps = None if eps is None else Epsilon(eps, ramp)
-        self.ramp = Ramp(ramp)
+        self._set_reach(eps, region, change, ramp)
         self.warmup = not_negative("warmup", warmup)
         self.init = init
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Interval
 from certlight.certify.moves import moves_of
-from certlight.train.schedules import Number, is_zero
-from certlight.train.step import Around, Step, not_negative
+from certlight.train.schedules import Number, Ramp, is_zero
+from certlight.train.step import Around, Epsilon, Step, not_negative
 from certlight.train.threats import Threat
 
 
@@ -26,7 +26,19 @@ class Reach(Protocol):
         """What to bound, and the inputs from which batch norm takes its `statistics`, which are those given if any."""
 
 
-def reach_of(eps: float | None, region: dict[str, Any] | None, change: Sequence[Any] | None) -> Reach:
+class Reaching:
+    """For a term of the loss that guards against a `reach`, which grows with its `ramp`."""
+
+    def _set_reach(
+        self, eps: float | None, region: dict[str, Any] | None, change: Sequence[Any] | None, ramp: Sequence[float]
+    ) -> None:
+        self.reach = _reach_of(eps, region, change)
+        self.compiles = self.reach.compiles
+        self.ramp = Ramp(ramp)
+        self.eps = None if eps is None else Epsilon(eps, ramp)
+
+
+def _reach_of(eps: float | None, region: dict[str, Any] | None, change: Sequence[Any] | None) -> Reach:
     if eps is not None and region is None and change is None:
         return Radius(eps)
     if eps is None and region is not None and change is None:

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.train.objectives import Objective
-from certlight.train.reach import reach_of
-from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, not_negative
+from certlight.train.reach import Reaching
+from certlight.train.step import Step, not_negative
 
 
-class Regression(Objective):
+class Regression(Reaching, Objective):
     """The squared error, plus α times how far interval bounds let each output move past the `tolerance`.
 
     Args:
@@ -39,9 +38,7 @@ class Regression(Objective):
         change: list[Any] | None = None,
     ) -> None:
         super().__init__(weight)
-        self.reach = reach_of(eps, None, change)
-        self.eps = None if eps is None else Epsilon(eps, ramp)
-        self.ramp = Ramp(ramp)
+        self._set_reach(eps, None, change, ramp)
         self.tolerance = not_negative("tolerance", tolerance)
         self.alpha = not_negative("alpha", alpha)
         self._unit = torch.tensor(target_std or [1.0])

@@ -16,9 +16,8 @@ from certlight.certify.graph.ops import Op, Relaxation
 from certlight.certify.graph.ops.relu import Lines
 from certlight.certify.graph.values import Form, Interval
 from certlight.train.networks import PrunableReLU
-from certlight.train.reach import reach_of
-from certlight.train.schedules import Ramp
-from certlight.train.step import Epsilon, Step, Term, at_least, not_negative, watching
+from certlight.train.reach import Reaching
+from certlight.train.step import Step, Term, at_least, not_negative, watching
 
 
 class Regularizer(Term):
@@ -67,7 +66,7 @@ class L1(Regularizer):
         self._positions[layer] = prod(layer.forward(x).shape[2:]) if isinstance(layer, nn.Conv2d) else 1
 
 
-class ReluStability(Regularizer):
+class ReluStability(Reaching, Regularizer):
     """Xiao et al.'s RS loss: −Σ tanh(1 + l·u) over the ReLUs, whose inputs lie in [l, u].
 
     A stable ReLU needs no binary variable in the MILP.
@@ -94,9 +93,7 @@ class ReluStability(Regularizer):
         super().__init__(weight)
         if (eps is None) == (change is None):
             raise InputError("ReluStability takes either eps or, for a table, change")
-        self.reach = reach_of(eps, None, change)
-        self.ramp = Ramp(ramp)
-        self.eps = None if eps is None else Epsilon(eps, ramp)
+        self._set_reach(eps, None, change, ramp)
         self.tight = tight
         self.compiles = not tight  # its rows are as many as the unstable ReLUs
         self.samples = None if samples is None else at_least("samples", samples, 1)

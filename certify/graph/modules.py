@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import chain, compress
+from types import MethodType
+from typing import TypeGuard
 from unittest.mock import patch
 
 import torch
@@ -66,8 +68,8 @@ class Opaque(nn.Module):
     refusal: str
 
 
-def is_its_graph(model: nn.Module) -> bool:
-    """False also when a hook, a subclass or a patch may change what a `GraphModule` computes."""
+def is_its_graph(model: nn.Module) -> TypeGuard[GraphModule]:
+    """Whether this is a `GraphModule`, and no hook, subclass or patch may change what it computes."""
     everyone = torch.nn.modules.module
     hooks = (
         model._forward_hooks,
@@ -75,7 +77,7 @@ def is_its_graph(model: nn.Module) -> bool:
         everyone._global_forward_hooks,
         everyone._global_forward_pre_hooks,
     )
-    return getattr(model.forward, "__func__", None) is GraphModule.forward and not any(hooks)
+    return isinstance(model, GraphModule) and model.forward == MethodType(GraphModule.forward, model) and not any(hooks)
 
 
 def is_replaying() -> bool:
@@ -84,7 +86,7 @@ def is_replaying() -> bool:
 
 def replay(model: nn.Module, x: Tensor) -> Tensor:
     """The original model's outputs, one input at a time, which is also how it was traced."""
-    if isinstance(model, GraphModule) and is_its_graph(model):
+    if is_its_graph(model):
         return torch.stack([model.original(sample[None]).flatten() for sample in x])
     dtype = dtype_of(model)
     token = _is_replaying.set(True)

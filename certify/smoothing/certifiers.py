@@ -73,7 +73,7 @@ class _Voting(VoteSettings, Certifier):
     def _denoiser_sha256(self) -> str:
         return denoised.digest(str(self.denoiser))
 
-    def _function(self, model: nn.Module) -> nn.Module:
+    def _wrap(self, model: nn.Module) -> nn.Module:
         for inner in (each for each in model.modules() if isinstance(each, denoised.Denoiser)):
             if self.mean is not None or self.std is not None or self.denoiser is not None:
                 raise InputError("Denoised takes plain pixels; give mean and std to it, and no second denoiser")
@@ -81,7 +81,7 @@ class _Voting(VoteSettings, Certifier):
                 warnings.warn(f"the denoiser is set for σ = {inner.sigma:g}, not {self.sigma:g}", stacklevel=1)
         if self.denoiser is None:
             return model
-        # This may be a worker on another machine.
+        # The hash may be from an earlier call, or from another machine.
         denoised.check_unchanged(self.denoiser, self._denoiser_sha256, download=True)
         return denoised.Denoised(model, self.denoiser, self.sigma)
 

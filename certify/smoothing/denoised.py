@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from certlight.certify.errors import InputError, first_line
-from certlight.certify.graph.modules import GraphModule, device_of, is_its_graph
+from certlight.certify.graph.modules import device_of, is_its_graph
 from certlight.certify.samples import per_input, sha256
 from certlight.certify.settings import check_positive
 
@@ -90,7 +90,7 @@ class Denoised(nn.Module):
     def forward(self, x: Tensor) -> Any:
         clean = (self.denoiser(x) - self.mean) / self.std
         # An ONNX file means what ONNX Runtime computes.
-        if isinstance(self.classifier, GraphModule) and is_its_graph(self.classifier):
+        if is_its_graph(self.classifier):
             return self.classifier.original(clean)
         return self.classifier(clean)
 
@@ -130,6 +130,12 @@ def digest(source: str | os.PathLike[str]) -> str:
 def check_unchanged(source: str, recorded: str | None, *, download: bool) -> None:
     if digest(folder_of(source, download=download)) != recorded:
         raise InputError(f"the denoiser {source} is not the one that the claim was made for; restore that one")
+
+
+def check_denoiser(settings: dict[str, Any]) -> None:
+    """Any that stored `settings` name must be at hand, as it was."""
+    if "denoiser" in settings:
+        check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"), download=False)
 
 
 def _files(source: str | os.PathLike[str]) -> list[Path]:

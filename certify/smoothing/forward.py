@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from certlight.certify.devices import chunk_elements
 from certlight.certify.errors import InputError
-from certlight.certify.graph.modules import GraphModule, Opaque, dtype_of, is_its_graph, trying
+from certlight.certify.graph.modules import Opaque, dtype_of, is_its_graph, trying
 from certlight.certify.methods.smoothing import VoteSettings
 from certlight.certify.smoothing import rows
 
@@ -53,7 +53,7 @@ class Voter:
         noisy = noisy.to(self._dtype)
         # An ONNX file means what ONNX Runtime computes. Its graph in torch rounds differently.
         needs_torch = settings.compile or self._precision != torch.float32
-        in_runtime = isinstance(model, GraphModule) and is_its_graph(model) and not needs_torch
+        in_runtime = is_its_graph(model) and not needs_torch
         network: Network = model.original if in_runtime else model  # type: ignore[assignment]
 
         with trying(noisy):

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from certlight.certify.proofs.files import Files
 from certlight.certify.proofs.votes import is_assumed, proved_radius
 from certlight.certify.results.records import Record
-from certlight.certify.smoothing import denoised
 from certlight.certify.smoothing.certifiers import Predict, Smoothing
 from certlight.certify.smoothing.inputs import InFloat32, NoisyInputs
 
@@ -29,12 +28,6 @@ class Redrawn(NamedTuple):
 
     failed: list[int]
     shortfall: float
-
-
-def check_denoiser(settings: dict[str, Any]) -> None:
-    """Any that voted must be at hand, as it was."""
-    if "denoiser" in settings:
-        denoised.check_unchanged(settings["denoiser"], settings.get("denoiser_sha256"), download=False)
 
 
 def redraw(

@@ -20,13 +20,19 @@ def pool():
         yield shared
 
 
+def tally_without_faults(fuzzer, seeds):
+    seen = Counter()
+    for seed in seeds:
+        tally, faults = fuzzer(seed)
+        assert not faults
+        seen += tally
+    return seen
+
+
 @pytest.mark.parametrize("first", range(0, 40, 20))
 def test_no_false_claim(pool, first):
-    verdicts = Counter()
-    for seed in range(first, first + 20):
-        tally, faults = fuzz(seed, pool, count=12)
-        assert not faults
-        verdicts.update(verdict for verdict, _ in tally.elements())
+    seen = tally_without_faults(lambda seed: fuzz(seed, pool, count=12), range(first, first + 20))
+    verdicts = Counter(verdict for verdict, _ in seen.elements())
     assert verdicts["certified"] and verdicts["falsified"] > 40
 
 
@@ -37,19 +43,11 @@ def test_the_fuzzer_notices_when_float32_is_ignored(pool, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_no_false_claim_about_a_wrapped_network():
-    seen = Counter()
-    for seed in range(50):
-        tally, faults = wrappings.fuzz(seed)
-        assert not faults
-        seen += tally
+    seen = tally_without_faults(wrappings.fuzz, range(50))
     assert all(seen[verdict, kind] for verdict in ("certified", "falsified") for kind in ("outputs", "attributes"))
     assert seen["certified", "layouts"]
 
 
 def test_no_false_claim_about_members_that_can_be_listed():
-    seen = Counter()
-    for seed in range(6):
-        tally, faults = discrete.fuzz(seed)
-        assert not faults
-        seen += tally
+    seen = tally_without_faults(discrete.fuzz, range(6))
     assert all(seen[kind.__name__, "falsified"] for kind in discrete.REGIONS) and seen["tokens", "certified"]

@@ -202,8 +202,10 @@ class CLI(LightningCLI):
         if self.options.command == "predict":  # the checkpoint has the sizes, and new rows need no labels
             data.reading = replace(data.reading, may_lack_label=True)
             return data
-        for arguments in self._shipped_parts():
-            for name, value in data.network_arguments().items():
+        parts = self._shipped_parts()
+        sizes = data.network_arguments() if parts else {}
+        for arguments in parts:
+            for name, value in sizes.items():
                 if name in arguments and arguments[name] is None:
                     arguments[name] = value
         return data

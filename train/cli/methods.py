@@ -128,7 +128,7 @@ def _build(name: str, given: dict[str, Any], inputs: Inputs) -> Certifier:
         raise InputError(f"--method {name} needs --{lacking}, which the model does not record for it; give it")
     check_reading(inputs, options)
     if "denoiser" in options.keys() - given.keys():
-        from certlight.certify.smoothing.redraw import check_denoiser
+        from certlight.certify.smoothing.denoised import check_denoiser
 
         for entry in inputs.run.tracked:
             check_denoiser(entry["settings"])

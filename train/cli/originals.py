@@ -34,7 +34,8 @@ from certlight.certify.regions.rows import moved
 from certlight.certify.results.folder import ANSWER
 from certlight.certify.samples import pixels
 from certlight.certify.search.queries import for_query
-from certlight.certify.smoothing.redraw import check_denoiser, redraw
+from certlight.certify.smoothing.denoised import check_denoiser
+from certlight.certify.smoothing.redraw import redraw
 from certlight.certify.specs.signatures import LEGEND
 from certlight.certify.specs.vnnlib import read_query
 from certlight.certify.wrappers import for_samples, read

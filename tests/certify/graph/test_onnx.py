@@ -252,6 +252,13 @@ def test_a_loaded_file_is_a_module_like_any_other(loaded):
     torch.testing.assert_close(replay(loaded, x), expected)
 
 
+def test_a_loaded_file_whose_forward_is_anothers_means_that_one(loaded, tmp_path):
+    x, other = zoo.images(), zoo.Call(lambda x: -x.flatten(1))
+    (tmp_path / "other.onnx").write_bytes(to_onnx(other, x))
+    loaded.forward = certlight.load_onnx(tmp_path / "other.onnx").forward
+    torch.testing.assert_close(lower(loaded, x)(x), other(x))
+
+
 def test_smoothing_runs_on_a_loaded_file(loaded):
     x = zoo.images()
     records = certlight.Smoothing(sigma=1e-4, n=100)(loaded, x, loaded(x).argmax(1))
