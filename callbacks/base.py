@@ -219,7 +219,7 @@ class Certification(Callback):
                 if (first := self.certifiers[0]).mean is not None or first.std is not None:
                     x = unnormalised(x, first.mean, first.std, first.limits)
                 self._subset = Subset(x, y, indices)
-                self._state_claims(pl_module, getattr(datamodule, "certlight_columns", None))
+                self._state_claims(pl_module, getattr(datamodule, "certlight_names", {}))
         finally:
             trainer.state.stage = stage
 
@@ -230,14 +230,14 @@ class Certification(Callback):
         domain = getattr(datamodule, "certlight_domain", {})
         return {name: value for name, value in domain.items() if is_default.get(name)}
 
-    def _state_claims(self, pl_module: pl.LightningModule, columns: list[str] | None) -> None:
+    def _state_claims(self, pl_module: pl.LightningModule, names: dict[str, Any]) -> None:
         if not overrides(pl_module, "forward"):
             raise InputError(f"{type(pl_module).__name__} needs a forward that turns a batch of inputs into logits")
         for certifier in self.certifiers:
             # Training in 16 bits gives a checkpoint that is loaded in float32, and that is what is tracked.
             task = certifier.prepare(provable(pl_module), self._subset.x, self._subset.y, runs_on=pl_module.device)
             self._claims[certifier.method] = task.claim
-            self._entries[certifier.method] = certifier.entry(task) | ({"columns": columns} if columns else {})
+            self._entries[certifier.method] = certifier.entry(task) | names
 
     def _check_monitor(self, trainer: pl.Trainer, watcher: Any) -> None:
         """Refuse a monitor that would read nothing, or the score of an earlier epoch's weights."""

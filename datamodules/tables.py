@@ -115,14 +115,15 @@ class TableData(ImageData):
         return [len(categories.get(name, ())) for name in self._contents.columns or ()]
 
     @property
-    def certlight_columns(self) -> list[str] | None:
-        """The inputs' names, by which the callbacks state their claims."""
-        return self._contents.columns
+    def certlight_names(self) -> dict[str, Any]:
+        """Those of the inputs and of their categories, by which the callbacks state their claims."""
+        names = {"columns": self._contents.columns, "categories": self._contents.categories}
+        return {kind: given for kind, given in names.items() if given}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self._in_deviations and stage != "predict":
-            self._note("ε is in standard deviations of each column; eps_scale sets other units")
+            self._note("any ε is in standard deviations of each column, but a change is in the column's own units")
         if (count := self._numbers_taken_for_classes(self._contents)) > 2:
             self._note(f"the labels are taken as {count} classes; for a regression, give --tolerance")
         if names := ", ".join(self._contents.categories or ()):

@@ -32,7 +32,7 @@ def set_tolerance(config: Namespace, tolerance: float) -> None:
 
 def set_change(config: Namespace, data: ImageData | None, words: list[str], limits: list[str] | None) -> None:
     """It takes the place of each ε."""
-    if not isinstance(data, TableData) or not data.certlight_columns:
+    if not isinstance(data, TableData) or "columns" not in data.certlight_names:
         raise InputError("--change names columns, but the data is no table; give a .csv file as --data")
     change = _TrainingColumns(data, limits).change(by_name("change", "MOVE", words))
     for arguments in _takers(config, "change", "the objective MTLIBP, IBP or PGD"):

@@ -83,7 +83,7 @@ class Result:
         self.threat = metrics.threat_of(self.method, self.entry)
         self.is_curve = metrics.is_curve(self.method, self.entry)
         self.totals = metrics.totals(self.method, self.entry, self.records) if self.records else {}
-        data = self.described or {"columns": self.entry.get("columns")}  # a run has no summary
+        data = self.described or self.entry  # a run has no summary, and keeps the names of its columns there
         self.claim = Claim.of(self.method, self.entry, data)
         if self.records and all(record.arithmetic == "estimated" for record in self.records):
             self.claim = replace(self.claim, arithmetic=None)  # format 1 proved none

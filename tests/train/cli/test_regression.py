@@ -66,7 +66,7 @@ def test_the_loss_holds_a_named_move_to_the_tolerance(cli, houses):
     assert "side to any of its 2 categories" in " ".join(cli("certify", LAST).out.split())
 
 
-def test_a_classifier_takes_the_same_moves_in_its_loss_and_its_callback(cli, houses):
+def test_a_classifier_takes_the_same_moves_in_its_loss_and_its_callback(cli, houses, drawn):
     houses.assign(price=houses.price > 240_000).to_csv("dear.csv", index=False)
     moves = ["--change", "area=5%", "side=any", "--limits", "area=50:"]
     cli("fit", "--data", "dear.csv", "--label", "price", *moves, "--trainer.max_epochs", 1, *SHORT[2:4])
@@ -75,6 +75,8 @@ def test_a_classifier_takes_the_same_moves_in_its_loss_and_its_callback(cli, hou
     assert config["model"]["objective"]["init_args"]["change"] == expected
     (tracked,) = Path("runs/table/version_0").rglob("exact.json")
     assert json.loads(tracked.read_text())["settings"]["change"] == expected
+    cli("report", "runs", "--out", "report")
+    assert "side to any of its 2 categories" in Path("report/report.md").read_text()
 
 
 def test_labels_that_may_be_amounts_are_not_taken_for_classes(cli, houses):
