@@ -26,6 +26,11 @@ def check_outputs(outputs: int) -> None:
         )
 
 
+def check_comparisons(count: int) -> None:
+    if count > MAX_OUTPUTS:
+        raise LimitError(f"the property has {count:,} comparisons, past the limit of {MAX_OUTPUTS:,}; ask it in parts")
+
+
 def read_at_most(path: Path, limit: int) -> bytes:
     """A file's content, unpacked if it is gzipped."""
     with path.open("rb") as file:

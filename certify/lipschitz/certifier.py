@@ -75,6 +75,7 @@ class Lipschitz(LipschitzSettings, Certifier):
             graph = graph.then(trace(_after_zero, graph(task.example[:1].double())))
         graph = _scaled(graph, scale)
         constants = Constants(graph, task.example.device)
+        is_bounded = math.isfinite(constants.outputs())
         setup = (run.setup + time.perf_counter() - began) / len(samples.x)
 
         def certify(rows: slice) -> list[Record]:
@@ -84,7 +85,7 @@ class Lipschitz(LipschitzSettings, Certifier):
             labels = predictions if chunk.y is None else chunk.y.tolist()
             seconds = setup + (time.perf_counter() - began) / len(x)
             rows_found = zip(chunk.indices, labels, predictions, *proofs, strict=True)
-            return [self._record(*row, seconds, task.claim.arithmetic) for row in rows_found]
+            return [self._record(*row, seconds, task.claim.arithmetic, is_bounded) for row in rows_found]
 
         for records in in_batches(len(samples.x), max(1, _BATCH // graph.neurons), certify):
             yield from records
@@ -116,8 +117,8 @@ class Lipschitz(LipschitzSettings, Certifier):
         return [top.tolist() if self.classifies else [None] * len(x), *proofs]
 
     def _record(self, *row: Any) -> Record:
-        index, label, prediction, radius, real_radius, margin, seconds, arithmetic = row
-        verdict, reason = _verdict(prediction == label, radius, real_radius, max(self.sizes, default=0.0))
+        index, label, prediction, radius, real_radius, margin, seconds, arithmetic, is_bounded = row
+        verdict, reason = _verdict(prediction == label, radius, real_radius, max(self.sizes, default=0.0), is_bounded)
         proved = prediction == label and radius > 0
         return Record(
             index=index,
@@ -154,14 +155,15 @@ def _radii(leads: Tensor, slopes: Tensor, ceiling: float) -> Tensor:
     return torch.where(leads > 0, leads / slopes, 0).amin(1).nan_to_num(0).clamp(max=ceiling)
 
 
-def _verdict(correct: bool, radius: float, real_radius: float, eps: float) -> tuple[Verdict, str | None]:
+def _verdict(
+    correct: bool, radius: float, real_radius: float, eps: float, is_bounded: bool
+) -> tuple[Verdict, str | None]:
     if not correct:
         return "misclassified", None
     if radius > 0 and radius >= eps:
         return "certified", None
     if real_radius > 0 and real_radius >= eps:
         return "unknown", ONLY_REAL
-    return (
-        "unknown",
-        "the Lipschitz bound proves a smaller radius" if real_radius else "the margin is within rounding error",
-    )
+    if real_radius:
+        return "unknown", "the Lipschitz bound proves a smaller radius"
+    return "unknown", "the margin is within rounding error" if is_bounded else "the Lipschitz bound is infinite"

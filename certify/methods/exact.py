@@ -67,6 +67,8 @@ class SearchSettings:
         for name, choices in (("method", Method), ("search", Search), ("solver", Solver)):
             check_choice(name, getattr(self, name), choices)
         check_choice("arithmetic", self.arithmetic, AskedArithmetic)
+        if self.timeout is None:
+            raise InputError("timeout is a number of seconds; leave it out for 60")
         for name in ("timeout", "workers", "budget"):
             check_positive(name, getattr(self, name))
         if not isinstance(self.trust_solver, bool):  # or "false" would turn it on
@@ -173,7 +175,7 @@ class ExactSettings(SearchSettings, Settings):
     def overridden(cls, tracked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         stale = ["trust_solver"]  # only the command line can ask for that
         if given.keys() & set(_SIZES[1:]) or given.get("norm") not in (None, tracked.get("norm", "inf")):
-            stale += [*_SIZES, "norm"]
+            stale += [*_SIZES, "norm", "search"]  # the run chose its search for its own question
         elif "eps" in given or given.get("objective") == "radius":  # the run's ε was not meant as a ceiling
             stale += _SIZES
         if "change" in given or ("change" in tracked and "change" not in stale):

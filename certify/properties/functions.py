@@ -75,7 +75,11 @@ class Property(Closure):
     def clauses(self, inputs: Tensor) -> Clauses:
         """What must hold of the outputs. At each of some `inputs`, that is compared with the function as it is."""
         with trying(inputs):
-            readings = [self._read(x[None].clone()) for x in inputs]
+            try:
+                readings = [self._read(x[None].clone()) for x in inputs]
+            except UnsupportedError as error:
+                hint = " (autograd may have done that, for the derivative of a call such as clamp or norm)"
+                raise UnsupportedError(f"{error}{hint * self.takes_derivatives}") from None
             with torch.enable_grad():
                 answers = [bool(self._forms.own(x[None].clone()).all()) for x in inputs]
         try:

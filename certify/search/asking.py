@@ -13,6 +13,7 @@ from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import Opaque, device_of, dtype_of, evaluating, provable
 from certlight.certify.graph.tracer import Refusal
 from certlight.certify.graph.twins import with_twins
+from certlight.certify.limits import check_comparisons
 from certlight.certify.methods.exact import SearchSettings
 from certlight.certify.network import Host, Network
 from certlight.certify.properties.functions import Closure, Property, UserFunction, described
@@ -144,12 +145,13 @@ def _property(
         example = _example(module, region)
         clauses = module.clauses(torch.cat([example, _corners(region).to(example)]))
         try:
-            network = _network(with_lead(module, lead), example, region)
+            network = _network(with_lead(module, lead), example, region, compares=False)
         except Refusal as refusal:  # whose advice to use smoothing is for classifiers
             where = " for a value or its derivative" if module.takes_derivatives else ""
             raise UnsupportedError(
                 f"{refusal.place} uses {refusal.what}{where}, which the bounds do not support"
             ) from None
+    check_comparisons(network.graph.outputs)
     lowered = Lowered(network, Function(reading="values"), network.arithmetic(arithmetic, host))
     return Asked(module, lowered, region, Holds(clauses, about, len(region)))
 

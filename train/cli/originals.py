@@ -89,7 +89,7 @@ class Originals:
             raise InputError(
                 f"--model cannot confirm an answer about several files; compare their hashes with those in {ANSWER}"
             )
-        _refuse_properties(files, "--model")
+        _refuse_built_networks(files, "--model")
         if "file_sha256" in listed and listed["file_sha256"] != sha256_of(self._model):
             yield f"{name} is not the file that the folder lists"
             return
@@ -129,7 +129,7 @@ class Originals:
             if query.text.encode() != files.read("query.vnnlib") or files.index["arithmetic"] != arithmetic:
                 yield f"the query is not {name}"
             return
-        _refuse_properties(files, "--data")
+        _refuse_built_networks(files, "--data")
         listed = files.index["data"]
         if path.is_file() and listed.get("file_sha256", digest := sha256_of(path)) != digest:
             yield f"{name} is not the file that the folder lists"
@@ -176,9 +176,10 @@ class Originals:
                 )
 
 
-def _refuse_properties(files: Files, option: str) -> None:
-    if any("clauses" in entry["settings"] for entry in files.index.get("methods", {}).values()):
-        raise InputError(f"{option} cannot confirm a folder about a property or about two runs; certify it again")
+def _refuse_built_networks(files: Files, option: str) -> None:
+    """The network of such a folder was built around the model, by a call that the folder cannot repeat."""
+    if any(entry["settings"].keys() & {"clauses", "tokens"} for entry in files.index.get("methods", {}).values()):
+        raise InputError(f"{option} cannot confirm a folder about a property, two runs or tokens; leave it out")
 
 
 def _voting_faults(model: nn.Module, files: Files, method: str) -> Iterator[str]:

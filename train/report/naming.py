@@ -22,6 +22,7 @@ _INCIDENTAL = {
     *("accelerator", "strategy", "devices", "num_nodes", "logger", "default_root_dir", "plugins", "profiler"),
     *("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "data_dir", "workers", "dirpath"),
 }
+_FROM_THE_SPLIT = {"network.mean", "network.std", "network.target_mean", "network.target_std", "objective.target_std"}
 
 
 @dataclass(eq=False)
@@ -55,8 +56,7 @@ class Origin:
             return cls(model, name)
         settings = dict(_flat_config(config))
         if settings.get("data") == "TableData":  # `fit` works these out from the split, so they follow its seed
-            settings.pop("network.mean", None)
-            settings.pop("network.std", None)
+            settings = {key: value for key, value in settings.items() if key not in _FROM_THE_SPLIT}
         seed = settings.pop("seed_everything", "0")
         data_seed = settings.pop("data.seed", "0")
         if data_seed != "0":

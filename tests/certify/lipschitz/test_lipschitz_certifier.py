@@ -191,3 +191,8 @@ def test_settings_rebuild_the_certifier(eps):
 def test_bad_input(action, message):
     with pytest.raises(InputError, match=message):
         action()
+
+
+def test_a_step_has_no_bound_and_the_records_say_so():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(72, 4), Apply(torch.sign), nn.Linear(4, 2))
+    assert {record.reason for record in Lipschitz()(model, X[:3])} == {"the Lipschitz bound is infinite"}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from certlight import Box, bounds, verify
+from certlight import Box, InputError, bounds, verify
 from tests.certify.proofs.folders import statuses
 
 
@@ -70,3 +70,8 @@ def test_a_jacobian_through_relus(outputs):
 
     point = torch.tensor([[0.3, -0.8]])
     assert all(torch.allclose(end.float(), jacobian(point), atol=1e-4) for end in bounds(jacobian, point, point))
+
+
+def test_a_refusal_says_that_it_may_lie_in_a_derivative():
+    with pytest.raises(InputError, match="the derivative of a call"):
+        verify(lambda x: by_autograd(lambda x: x.clamp(0, 1.5), x) < 2, Box([[0.0]], [[1.0]]))

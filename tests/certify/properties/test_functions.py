@@ -164,3 +164,9 @@ def test_constants_in_float64(limit, expected):
     matrix = torch.eye(2, dtype=torch.float64)
     (record,) = verify(lambda x: ((x @ matrix) * x).sum(1) < limit, Box([[-1.0, -1]], [[1.0, 1]]))
     assert record.verdict == expected
+
+
+def test_too_many_comparisons_are_called_that():
+    wide = nn.Linear(2, 4100)
+    with pytest.raises(InputError, match="4,100 comparisons"):
+        verify(lambda x: wide(x) < 9, SQUARE)

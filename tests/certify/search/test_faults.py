@@ -137,6 +137,7 @@ def test_a_misclassified_image(verify, objective):
         ({}, "eps"),
         ({"eps": 0.1, "method": "milp"}, "exact"),
         ({"eps": 0.1, "timeout": 0}, "timeout"),
+        ({"eps": 0.1, "timeout": None}, "timeout"),
         ({"eps": 0.1, "brightness": (-0.1, 0.1)}, "without eps"),
         ({"brightness": (0.1, -0.1)}, "low and a high"),
         ({"contrast": 1.2}, "low and a high"),

@@ -11,6 +11,8 @@ from torch import nn
 
 import certlight
 from certlight import Box, InputError, Label, Monotone, OneHot, Tokens, Unaffected, Within, verify
+from certlight.certify.onnx_export import to_onnx
+from certlight.train.cli.main import main
 from tests.certify.proofs.folders import cover_tracks, edit_summary, mlp, put_steps, statuses, steps_of
 
 
@@ -176,6 +178,14 @@ def test_tokens_against_enumeration(attack, least, tmp_path):
         if record.verdict == "falsified":
             assert record.counterexample.tolist() in sentences.tolist()
             assert model(torch.tensor(record.counterexample)[None]).argmax() != record.label
+
+
+def test_check_refuses_to_compare_a_model_with_a_folder_of_tokens(tmp_path, capsys):
+    verify(Reader().eval(), Tokens([[[1, 2], 3]]), Label([0]), proofs=tmp_path / "out")
+    (tmp_path / "net.onnx").write_bytes(to_onnx(nn.Linear(2, 2), torch.zeros(1, 2)))
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", str(tmp_path / "out"), "--model", str(tmp_path / "net.onnx"), "--workers", "1"])
+    assert "tokens; leave it out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ trainer:
   max_epochs: 2
   accelerator: cpu
   callbacks:
-    - {class_path: certlight.ExactCertification, init_args: {eps: 0.02, solver: highs}}
+    - {class_path: certlight.ExactCertification, init_args: {eps: 0.02, solver: highs, search: milp}}
     - {class_path: certlight.SmoothingCertification, init_args: {sigma: 0.1, radii: [0.07], n: 200}}
 """
 BEST = "runs/default/version_0/checkpoints/best.ckpt"
@@ -100,6 +100,8 @@ def test_many_gpus(cli, guide, rows, monkeypatch):
     [
         ("--method crown", {"eps": 0.02, "norm": "inf"}),
         ("--method crown --norm 2 --eps 0.3", {"eps": 0.3, "norm": "2"}),
+        ("--method exact", {"eps": 0.02, "search": "milp"}),
+        ("--method exact --norm 2 --eps 0.3", {"eps": 0.3, "norm": "2", "search": "auto"}),
         ("--method lipschitz", {"eps": None}),
         ("--method exact --objective radius", {"eps": 1}),
         ("--method exact --brightness -0.1 0.1", {"eps": None, "brightness": [-0.1, 0.1]}),

@@ -21,7 +21,7 @@ def config(l1=1e-5, eps=0.1, seed=0, objective="PGD", **others):
 
 
 def table_config(seed):
-    network = {"class_path": "certlight.MLP", "init_args": {"mean": [seed / 3]}}
+    network = {"class_path": "certlight.MLP", "init_args": {"mean": [seed / 3], "target_std": [seed + 1]}}
     return {"model": {"network": network}, "data": {"class_path": "certlight.TableData", "init_args": {"seed": seed}}}
 
 
