@@ -15,9 +15,10 @@ import torch
 from pytorch_lightning.utilities import rank_zero_warn
 from pytorch_lightning.utilities.seed import isolate_rng
 
+from certlight.callbacks.feeding import Feeding
 from certlight.callbacks.files import write
 from certlight.callbacks.packages import Callback, check_strategy, overrides, part_of
-from certlight.callbacks.ranks import gathered, joined, own_cores
+from certlight.callbacks.ranks import gathered, joined, own_cores, with_saved_buffers
 from certlight.callbacks.subset import Subset, validation_subset
 from certlight.certify.certifier import Certifier, Run, Samples, Task
 from certlight.certify.claim import Claim
@@ -25,7 +26,7 @@ from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import provable
 from certlight.certify.results.metrics import tracked
 from certlight.certify.results.records import FORMAT, Record
-from certlight.certify.samples import unnormalised
+from certlight.certify.samples import inputs_and_labels, scaled, unnormalised
 from certlight.certify.settings import PIXELS, Settings, whole
 from certlight.certify.solvers.pool import fair_share
 
@@ -73,6 +74,8 @@ class Certification(Callback):
         self._entries: dict[str, dict[str, Any]] = {}
         self._cores: int | None = None
         self._found: tuple[list[list[Record]], float] | None = None
+        self._feeding: Feeding | None = None
+        self._checks_feeding = False
 
     def _build(self, domain: dict[str, Any]) -> None:
         self.certifiers, radii = self.certifiers_for(domain)
@@ -81,6 +84,10 @@ class Certification(Callback):
     def arguments(self, kind: type[Settings], **others: Any) -> dict[str, Any]:
         """Its own values for the fields of `kind`, but for those in `others`."""
         return {each.name: getattr(self, each.name) for each in fields(kind)} | others
+
+    @property
+    def _loader_normalises(self) -> bool:
+        return self.certifiers[0].mean is not None or self.certifiers[0].std is not None
 
     @property
     def prefix(self) -> str:
@@ -101,9 +108,9 @@ class Certification(Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         check_strategy(trainer)
         callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-        namesakes = [
-            c for c in callbacks if isinstance(c, Certification) and (c.group, c.name) == (self.group, self.name)
-        ]
+        ours = [each for each in callbacks if isinstance(each, Certification)]
+        self._checks_feeding = ours[0] is self  # all feed the module alike
+        namesakes = [each for each in ours if (each.group, each.name) == (self.group, self.name)]
         if number := namesakes.index(self):
             self._suffix = f"_{self.name}_{number + 1}" if self.name else f"_{number + 1}"
 
@@ -128,7 +135,19 @@ class Certification(Callback):
         if trainer.state.fn != "fit":
             self._prepare(trainer, pl_module)
 
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._checks_feeding and dataloader_idx == 0:
+            self._checks_feeding = False
+            x, _ = inputs_and_labels(batch, "validation")
+            with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+                self._feeding = Feeding(pl_module, x if self._loader_normalises else scaled(x))
+
     def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+        if feeding := self._feeding:
+            self._feeding = None
+            feeding.check(type(self).__name__)
         # Now the module has the weights that are validated, even if a callback swaps in averaged ones for that time.
         if self._found is None and self.is_due(trainer):
             self._found = self._certify_shard(trainer, pl_module)
@@ -167,7 +186,7 @@ class Certification(Callback):
         for certifier in self.certifiers:
             if show := getattr(trainer.progress_bar_callback, "show_work", None):
                 show(f"certifying {len(indices)} samples: {certifier.method}{self._suffix}")
-            with self._isolated():
+            with self._isolated(), with_saved_buffers(trainer, pl_module):
                 shards.append(self._certify(certifier, pl_module, Samples(x[rows], y[rows], indices[rows])))
         return shards, time.perf_counter() - began
 
@@ -196,6 +215,9 @@ class Certification(Callback):
 
     def _close(self) -> None:
         self._found = None
+        if self._feeding:
+            self._feeding.close()
+            self._feeding = None
         for certifier in self.certifiers:
             certifier.close()
 
@@ -216,7 +238,8 @@ class Certification(Callback):
                 datamodule = getattr(trainer, "datamodule", None)
                 self._build(self._domain_of(datamodule))
                 x, y, indices = trainer.strategy.broadcast(validation_subset(trainer, self.samples, self.seed))
-                if (first := self.certifiers[0]).mean is not None or first.std is not None:
+                if self._loader_normalises:
+                    first = self.certifiers[0]
                     x = unnormalised(x, first.mean, first.std, first.limits)
                 self._subset = Subset(x, y, indices)
                 self._state_claims(pl_module, getattr(datamodule, "certlight_names", {}))
@@ -236,6 +259,8 @@ class Certification(Callback):
         for certifier in self.certifiers:
             # Training in 16 bits gives a checkpoint that is loaded in float32, and that is what is tracked.
             task = certifier.prepare(provable(pl_module), self._subset.x, self._subset.y, runs_on=pl_module.device)
+            if self._subset.x.dtype == torch.uint8:  # an untrained network's answers show nothing, so without labels
+                task.check_takes_pixels(lambda rows: self._subset.x[rows], None)
             self._claims[certifier.method] = task.claim
             self._entries[certifier.method] = certifier.entry(task) | names
 

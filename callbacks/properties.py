@@ -13,7 +13,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 
 from certlight.callbacks.files import write
 from certlight.callbacks.packages import Callback, check_strategy
-from certlight.callbacks.ranks import gathered
+from certlight.callbacks.ranks import gathered, with_saved_buffers
 from certlight.certify.errors import InputError
 from certlight.certify.properties.pairs import TwoRuns
 from certlight.certify.regions.base import Region
@@ -74,7 +74,8 @@ class PropertyCertification(Callback):
         if (trainer.current_epoch + 1) % self.every_n_epochs:
             return
         began = time.perf_counter()
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.inference_mode(False):
+        own_draws = isolate_rng(include_cuda=torch.cuda.is_initialized())
+        with own_draws, torch.inference_mode(False), with_saved_buffers(trainer, pl_module):
             claim = self.claim(pl_module)
             cells = _halved(self.region, self.cells, uncut=claim.inputs if isinstance(claim, TwoRuns) else ())
             own = torch.arange(len(cells))[trainer.global_rank :: trainer.world_size]

@@ -1,7 +1,8 @@
 """What the ranks of a run need to know of each other."""
 
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import TypeVar
 
@@ -35,3 +36,24 @@ def own_cores(trainer: pl.Trainer) -> int:
     ranks = gathered(trainer, (my_host, my_cores))
     sharing = [host for host, their_cores in ranks if host == my_host and their_cores & my_cores]
     return max(1, len(my_cores) // len(sharing))
+
+
+@contextmanager
+def with_saved_buffers(trainer: pl.Trainer, module: torch.nn.Module) -> Iterator[None]:
+    """Lends the module the first rank's buffers, which are those that checkpoints hold. Every rank must enter this.
+
+    DDP keeps only the parameters equal at all times. Batch norm's statistics differ between its own copyings.
+    """
+    own = [(layer, name, buffer) for layer in module.modules() for name, buffer in layer.named_buffers(recurse=False)]
+    if trainer.world_size == 1 or not own:
+        yield
+        return
+    saved = trainer.strategy.broadcast([buffer.cpu() for _, _, buffer in own])
+    try:
+        if not trainer.is_global_zero:
+            for (layer, name, buffer), theirs in zip(own, saved, strict=True):
+                setattr(layer, name, theirs.to(buffer.device))
+        yield
+    finally:
+        for layer, name, buffer in own:
+            setattr(layer, name, buffer)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from certlight.certify import levels
 from certlight.certify.claim import Claim, Function
 from certlight.certify.errors import InputError
 from certlight.certify.graph.modules import device_of, dtype_of, evaluating, first_run, provable
@@ -75,6 +76,13 @@ class Task:
         """Samples as the model takes them: on its device, and in its type."""
         return pixels(x, self.example.device, self.example.dtype)
 
+    def check_takes_pixels(self, take: Callable[[list[int]], Tensor], y: Tensor | None) -> None:
+        """For uint8 samples, which `take` gives by their places among the labels."""
+        if self.lowered:
+            levels.check_first_steps(self.lowered.graph)
+        if y is not None and not self.claim.condition.tolerance:
+            levels.check_classes(self.model, take, y.cpu())
+
 
 class Run(NamedTuple):
     """How one call does its work. None of it bears on what is claimed.
@@ -130,7 +138,7 @@ class Certifier(Settings, ABC):
         samples = self._samples(x, y, indices)
         if not len(samples.x):
             raise InputError("there are no samples to write proofs for")
-        task = self.prepare(model, samples.x, samples.y)
+        task = self._task(model, samples)
         stored = samples.x if samples.x.dtype == torch.uint8 or self.smoothed else samples.x.to(task.example.dtype)
         call = Call(self.method, self.entry(task), model, stored, samples.y, samples.indices, {})
         return into_folder(folder, call, self.network_file(task, model), self.records(task, samples, Run(proofs=True)))
@@ -146,7 +154,7 @@ class Certifier(Settings, ABC):
         samples = self._samples(x, y, indices)
         if len(samples.x):
             started = monotonic()
-            task = self.prepare(model, samples.x, samples.y)
+            task = self._task(model, samples)
             yield from self.records(task, samples, Run(setup=monotonic() - started))
 
     def records(self, task: Task, samples: Samples, run: Run) -> Iterator[Record]:
@@ -154,6 +162,12 @@ class Certifier(Settings, ABC):
         samples = self._samples(*samples)
         self.check_samples(samples.x)
         return while_evaluating(task.model, self._records(task, samples, run))
+
+    def _task(self, model: nn.Module, samples: Samples) -> Task:
+        task = self.prepare(model, samples.x, samples.y)
+        if samples.x.dtype == torch.uint8:
+            task.check_takes_pixels(lambda rows: samples.x[rows], samples.y)
+        return task
 
     def _samples(self, x: Any, y: Any, indices: Sequence[int] | None) -> Samples:
         x, y = as_tensor("x", x), as_tensor("y", y) if y is not None and self.classifies else None

@@ -156,7 +156,7 @@ class Changes:
         if self.range:
             sentences.append("Inputs stay from {:g} to {:g}.".format(*self.range))
         elif self.own in (None, "Ball") and not self.moves:
-            sentences.append("Inputs may have any size.")
+            sentences.append("Inputs have no limits.")
         return sentences
 
     def kinds(self, columns: Sequence[str] | None, categories: Mapping[str, int]) -> list[str]:

@@ -61,7 +61,7 @@ class CompiledLosses:
         with eval_mode(step.network), torch.random.fork_rng(devices, device_type=step.x.device.type):
             _losses(self._terms, step)
         self._traced = step.traced
-        if step.traced and not step.traced.lasts:
+        if step.traced and not step.traced.is_reusable:
             raise _refusal("the network must be traced anew at each step")
 
 

@@ -136,6 +136,8 @@ class Classifier(pl.LightningModule):
             if loss is not None:
                 losses[f"train/{name}"] = loss
                 total = total + term.weight * loss
+            elif isinstance(term, Objective):
+                raise InputError(f"{type(term).__name__}.loss gave None; return the loss")
             if eps := _eps_of(term):
                 schedules[f"train/{name}_eps"] = eps(epoch)
         options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True, "batch_size": len(step.y)}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal, Self
 
 import torch
@@ -31,8 +32,11 @@ Around = float | Tensor | tuple[Tensor, Tensor]  # a radius, or the two ends of 
 
 
 @dataclass
-class _Normalised:
-    """What a step has computed with batch norm's statistics of one batch of `inputs`, or with the running ones."""
+class _Computed:
+    """What a step has computed with batch norm's statistics of one batch of `inputs`, or with the running ones.
+
+    One forward pass fills `norm_inputs`, from which the statistics come. Those give the `graph`, and it the `bounds`.
+    """
 
     inputs: Tensor | None
     norm_inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
@@ -81,14 +85,14 @@ class Step:
             name: layer for name, layer in network.named_modules() if isinstance(layer, _BatchNorm) and layer.training
         }
         self._has_gradients = torch.is_grad_enabled()
-        self._normalised = [_Normalised(None)]
+        self._computed = [_Computed(None)]
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The logits for `inputs`, which become `self.inputs`."""
         self.inputs = inputs
         if not self._norms_train() or torch.is_grad_enabled() != self._has_gradients:
             return self.network(inputs)
-        known = self._entry(inputs)
+        known = self._computed_for(inputs)
         if (logits := known.spare_logits) is not None:
             known.spare_logits = None
             return logits
@@ -98,6 +102,15 @@ class Step:
         """The `lower` and `upper` ends of the inputs within `eps` of `x`, times any `eps_scale` and inside `range`."""
         if isinstance(eps, tuple):
             return Interval(*eps).to(torch.float32)
+        if not isinstance(eps, Tensor):
+            if not isinstance(eps, Real):
+                raise InputError(f"eps is a number, a tensor or a tuple of two tensors, not a {type(eps).__name__}")
+            not_negative("eps", eps)
+        elif eps.dim() not in (0, self.x.dim()):
+            raise InputError(
+                f"eps has the shape {tuple(eps.shape)}, which may be for samples or for inputs; give it all "
+                f"{self.x.dim()} axes of x, with sides of 1 where it does not vary"
+            )
         return Interval.around(self.x.float(), eps * self.scale, self.limits)
 
     def attack(
@@ -156,7 +169,10 @@ class Step:
         if method not in ("ibp", "crown"):
             raise InputError(f"method is ibp or crown, not {method}")
         margins = interval_margins if method == "ibp" else crown_margins
-        return margins(self.graph(statistics), self.bounds(eps, statistics=statistics), self.y)
+        bounds = self.bounds(eps, statistics=statistics)
+        if bounds[-1].lower.shape[1] < 2:
+            raise InputError("margins lie between logits, and the network has only one; use step.outputs")
+        return margins(self.graph(statistics), bounds, self.y)
 
     def outputs(self, eps: Around, *, statistics: Tensor | None = None) -> Interval:
         """Interval bounds on the network's outputs, as `lower` and `upper` of shape (samples, outputs)."""
@@ -175,7 +191,7 @@ class Step:
     def bounds(self, eps: Around, *, statistics: Tensor | None = None) -> list[Interval]:
         """Interval bounds after each operation. The first is the box, and the last is `outputs`."""
         graph = self.graph(statistics)
-        known = self._statistics_of(statistics).bounds
+        known = self._under_statistics(statistics).bounds
         for around, bounds in known:
             if _is_same(around, eps):
                 return bounds
@@ -186,7 +202,7 @@ class Step:
 
     def graph(self, statistics: Tensor | None = None) -> Graph:
         """The verifier's graph, in float32 and with the present weights."""
-        known = self._statistics_of(statistics)
+        known = self._under_statistics(statistics)
         if known.graph is None:
             self.traced = self.traced or traced(self.network, self.x)
             with torch.set_grad_enabled(self._has_gradients):
@@ -198,30 +214,32 @@ class Step:
         other = copy(self)
         other.epoch = epoch
         other.points = {}
-        other._normalised = [_Normalised(None)]
+        other._computed = [_Computed(None)]
         return other
 
     def _norms_train(self) -> bool:
         return any(layer.training for layer in self._norms.values())
 
-    def _statistics_of(self, inputs: Tensor | None) -> _Normalised:
+    def _under_statistics(self, inputs: Tensor | None) -> _Computed:
+        """Without a batch norm that trains, all inputs share one entry."""
         if not self._norms_train():
-            return self._entry(None)
-        return self._entry(self.x if inputs is None else inputs)
+            return self._computed_for(None)
+        return self._computed_for(self.x if inputs is None else inputs)
 
-    def _entry(self, inputs: Tensor | None) -> _Normalised:
-        for known in self._normalised:
+    def _computed_for(self, inputs: Tensor | None) -> _Computed:
+        """Found by the tensor's identity, since comparing values would wait for the device."""
+        for known in self._computed:
             if known.inputs is inputs:
                 return known
-        self._normalised.append(_Normalised(inputs))
-        return self._normalised[-1]
+        self._computed.append(_Computed(inputs))
+        return self._computed[-1]
 
-    def _run(self, known: _Normalised) -> Tensor:
+    def _run(self, known: _Computed) -> Tensor:
         """Run the network, and keep the input of each batch norm."""
         with watching(list(self._norms.values()), known.norm_inputs.__setitem__):
             return self.network(known.inputs)
 
-    def _moments(self, known: _Normalised) -> dict[str, Tensor]:
+    def _moments(self, known: _Computed) -> dict[str, Tensor]:
         """By the names of the buffers that they stand in for."""
         if known.inputs is not None and not known.norm_inputs:
             known.spare_logits = self._run(known)
@@ -252,6 +270,7 @@ class Term:
     """
 
     compiles = True  # false keeps it out of a compiled step, where no shape or branch may depend on a value
+    weight = 1.0
     _checked = False
 
     def __init__(self, weight: float = 1.0) -> None:

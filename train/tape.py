@@ -43,9 +43,9 @@ class Tape(TorchFunctionMode):
         self.constants: list[Tensor] = []
         self._graph = fx.Graph()
         self._root = nn.Module()
-        self._entries: dict[int, _Entry] = {}
-        self._activations: dict[int, Tensor] = {}
-        self._seen: dict[int, Tensor] = {}
+        self._entries: dict[int, _Entry] = {}  # by id, as are the next two: all that comes from the weights
+        self._activations: dict[int, Tensor] = {}  # all that comes from the input
+        self._seen: dict[int, Tensor] = {}  # all that was met, so that a tensor from outside is noted once
         self._is_complete = True
         for i, weight in enumerate(weights.values()):
             self._note(weight, self._graph.placeholder(f"weight_{i}"))

@@ -35,7 +35,8 @@ class TracedNetwork:
     """The operations of a network, and the steps that lead from its weights to their tensors.
 
     Attributes:
-        lasts: Whether those steps can be repeated. If not, as when Python reads a weight, each `graph` is a new trace.
+        is_reusable: Whether those steps can be repeated. If not, as when Python reads a weight, each `graph` is a new
+            trace.
     """
 
     def __init__(self, network: nn.Module, x: Tensor) -> None:
@@ -47,8 +48,8 @@ class TracedNetwork:
             tape = Tape(weights)
             with tape:
                 graph = self._trace(network, weights, tape)
-        self._refresh = tape.function([node.op.tensors() for node in graph.nodes])
-        self.lasts = self._refresh is not None
+        self._op_tensors = tape.function([node.op.tensors() for node in graph.nodes])
+        self.is_reusable = self._op_tensors is not None
         self._nodes = [Node(_detached(op), inputs) for op, inputs in graph.nodes]
         self._names = list(weights)
         self._constants = [_Constant(each) for each in tape.constants]
@@ -58,10 +59,10 @@ class TracedNetwork:
         """In float32 and differentiable. `statistics` take the place of the buffers of those names."""
         weights = {name: statistics[name] if name in statistics else _find(network, name) for name in self._names}
         weights = {name: each.float() for name, each in weights.items()}
-        if self._refresh is None:
+        if self._op_tensors is None:
             return self._trace(network, weights)
         with torch.autocast(self._example.device.type, enabled=False):
-            fresh = self._refresh(*weights.values())
+            fresh = self._op_tensors(*weights.values())
         pairs = zip(self._nodes, fresh, strict=True)
         return Graph(tuple(Node(replace(op, **tensors) if tensors else op, inputs) for (op, inputs), tensors in pairs))
 

@@ -12,7 +12,7 @@ from certlight.certify.devices import download
 from certlight.certify.graph import TINY
 from certlight.certify.graph.modules import dtype_of
 from certlight.certify.results.records import ONLY_REAL, PENDING, Record
-from certlight.certify.search.memory import shares_of
+from certlight.certify.search.memory import positions_of
 from certlight.certify.search.problem import Problem
 from certlight.certify.settings import Arithmetic
 
@@ -144,7 +144,7 @@ class Ending(NamedTuple):
             return {}
         points = problem.seen.point
         has_moved = (points != problem.region.centre).flatten(1).any(1)
-        shares, has_moved = download(shares_of(problem.region, points), has_moved)
+        shares, has_moved = download(positions_of(problem.region, points), has_moved)
         return {row: shares[row] for row in has_moved.nonzero().flatten().tolist()}
 
     def _on_the_host(self) -> list[_Values]:

@@ -18,7 +18,8 @@ class TailBounds(BatchStage):
         if not start or problem.ledger:
             return
         bounds = problem.bounds[start:]
-        # The box holds that node's errors already. As for any input, what is left to pay for is our own float64.
+        # The intervals at `start` enclose every rounded run, so the errors up to there are paid. As the tail's input,
+        # that node owes only our own float64. Each later node keeps its error, which holds on these same intervals.
         errors = [problem.rounding.own * bounds[0].magnitude, *problem.rounding.errors[start + 1 :]]
         rounding = replace(problem.rounding, errors=errors, allowances=problem.rounding.allowances[start:])
         bound_margins(problem, TimedCrown(problem.graph.after(start), bounds, deadline, rounding=rounding))

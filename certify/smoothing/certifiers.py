@@ -83,7 +83,7 @@ class _Voting(VoteSettings, Certifier):
             return model
         # The hash may be from an earlier call, or from another machine.
         denoised.check_unchanged(self.denoiser, self._denoiser_sha256, download=True)
-        return denoised.Denoised(model, self.denoiser, self.sigma)
+        return denoised.Denoised(model, self.denoiser, self.sigma)  # `model` applies any mean and std itself
 
     def _check(self, task: Task) -> None:
         self._voter(task.model, task.example)

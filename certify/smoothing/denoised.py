@@ -168,4 +168,4 @@ def _load(source: str | os.PathLike[str]) -> tuple[Any, Any]:
 
 
 def _not_installed() -> InputError:
-    return InputError('a denoiser needs diffusers: in the clone, run pip install -e ".[denoise]"')
+    return InputError("a denoiser needs diffusers; run `pip install diffusers`, or install certlight's extra denoise")

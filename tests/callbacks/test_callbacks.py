@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import fsspec
@@ -18,9 +19,11 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from certlight import (
+    Box,
     ExactCertification,
     InputError,
     LipschitzCertification,
+    PropertyCertification,
     Record,
     Smoothing,
     SmoothingCertification,
@@ -359,11 +362,39 @@ def test_ddp_certifies_each_sample_once_and_agrees_across_ranks(tmp_path):
     assert len(records(tmp_path, "exact")) == 1  # one rank had nothing to do
     states = torch.load(tmp_path / "last.ckpt", weights_only=True)["callbacks"]
     assert set(states[exact(name="all").state_key]["memory"]) == {3, 4}  # each rank has falsified one
+    drifting = json.loads((tmp_path / "drifting1.json").read_text())
+    assert (drifting[EXACT], drifting["val/property/certified"], drifting["shift"]) == pytest.approx((0.6, 1, 1))
     alone = tmp_path / "alone"
     trainer(alone, smoothing()).validate(Threshold(), loader(X[:5], Y[:5]), verbose=False)
     assert [(r.index, r.radius) for r in records(tmp_path, "smoothing")] == [
         (r.index, r.radius) for r in records(alone, "smoothing")
     ]
+
+
+class Drifting(Threshold):
+    """As with batch norm under manual optimisation, DDP leaves each rank a buffer of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        return self.net(x + self.shift)
+
+    def validation_step(self, batch, batch_idx):
+        self.shift.fill_(self.global_rank)
+
+    def on_train_batch_end(self, *_):
+        self.shift.fill_(self.global_rank)
+
+
+def ranks_with_buffers_of_their_own():
+    """Returns the metrics, and this rank's buffer afterwards."""
+    dark = Box(torch.zeros(1, 1, 2, 2), torch.full((1, 1, 2, 2), 0.4))
+    stays_dark = PropertyCertification(lambda model: lambda x: model(x).argmax(1) == 0, dark, cells=2)
+    ddp = trainer(Path("drifting"), exact(), stays_dark, strategy="ddp", devices=2)
+    ddp.fit(model := Drifting(), loader(), loader())
+    return {name: float(value) for name, value in ddp.callback_metrics.items()} | {"shift": float(model.shift)}
 
 
 if __name__ == "__main__":
@@ -372,6 +403,7 @@ if __name__ == "__main__":
     ddp.save_checkpoint("last.ckpt")
     logged = {name: float(value) for name, value in ddp.callback_metrics.items()}
     Path(f"rank{ddp.global_rank}.json").write_text(json.dumps(logged))
+    Path(f"drifting{ddp.global_rank}.json").write_text(json.dumps(ranks_with_buffers_of_their_own()))
 
 
 class TwoOptimizers(Threshold):
@@ -425,3 +457,48 @@ def test_an_eps_over_1_is_judged_by_the_data_modules_range(tmp_path):
     data.certlight_domain = {"range": None, "eps_scale": 0.21}
     (metrics,) = trainer(tmp_path, ExactCertification(2)).validate(Threshold(), data, verbose=False)
     assert metrics[EXACT] == pytest.approx(((LEVELS - 0.5).abs() > 0.42).float().mean())
+
+
+class Preparing(Threshold):
+    def __init__(self, in_forward, in_step):
+        super().__init__()
+        self.in_forward, self.in_step = in_forward, in_step
+
+    def forward(self, x):
+        return self.net(self.in_forward(x))
+
+    def validation_step(self, batch):
+        self.net(self.in_forward(self.in_step(batch[0])))
+
+
+STEPS = {
+    "nothing": lambda x: x,
+    "divides": lambda x: x.float() / 255,
+    "widens": lambda x: x.float(),
+    "normalises": lambda x: (x - 0.45) / 0.27,
+    "adds noise": lambda x: x + 0.25 * torch.randn_like(x),
+}
+
+
+@pytest.mark.parametrize(
+    ("is_uint8", "in_forward", "in_step", "options", "is_refused"),
+    [
+        (True, "divides", "nothing", {}, True),
+        (False, "nothing", "normalises", {}, True),
+        (False, "nothing", "normalises", {"mean": 0.45, "std": 0.27}, True),
+        (True, "nothing", "widens", {}, True),
+        (True, "divides", "nothing", {"std": 1 / 255}, False),
+        (True, "nothing", "divides", {}, False),
+        (False, "nothing", "adds noise", {}, False),
+        (False, "nothing", "nothing", {}, False),
+    ],
+)
+def test_a_step_that_scales_otherwise_than_the_callback_is_refused(
+    tmp_path, is_uint8, in_forward, in_step, options, is_refused
+):
+    model = Preparing(STEPS[in_forward], STEPS[in_step])
+    data = loader((X * 255).round().byte() if is_uint8 else X)
+    run = trainer(tmp_path, exact(**options), smoothing(**options))
+    with pytest.raises(InputError, match="divided by 255") if is_refused else nullcontext():
+        assert run.validate(model, data, verbose=False)[0][EXACT] == pytest.approx(0.6)
+    assert not any(layer._forward_pre_hooks for layer in model.modules())

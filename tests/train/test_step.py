@@ -261,3 +261,17 @@ def test_differentiable_bounds_take_a_function_and_claim_no_arithmetic():
     for options in ({"method": "exact"}, {"arithmetic": "float32"}):
         with pytest.raises(InputError, match="differentiable bounds take"):
             certlight.bounds(layer, [[0, 0]], [[1, 3]], differentiable=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "eps", "cause"),
+    [
+        (2, torch.full((3,), 0.1), "for samples or for inputs"),
+        (2, -0.1, "from 0 up"),
+        (2, [torch.zeros(3, 3), torch.ones(3, 3)], "not a list"),
+        (1, 0.1, "only one"),
+    ],
+)
+def test_what_has_no_one_meaning_is_refused(outputs, eps, cause):
+    with pytest.raises(InputError, match=cause):
+        Step(nn.Linear(3, outputs), torch.rand(3, 3), torch.zeros(3, dtype=torch.long)).margins(eps)

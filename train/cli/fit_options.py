@@ -18,7 +18,7 @@ from certlight.train.cli.entries import Entry
 from certlight.train.cli.parsing import number
 from certlight.train.trust import TEXT_KEYS
 
-_DATA_KEYS = ("source", "label", "ignore", "encoding", "categories", "whole", "header")
+_DATA_KEYS = ("source", "data_dir", "label", "ignore", "encoding", "categories", "whole", "header")
 
 
 @dataclass
@@ -70,6 +70,7 @@ def parse(command: str, words: list[str]) -> Options:
     for option in ("--ignore", "--categories", "--whole", "--header", "--change", "--limits"):
         parser.add_argument(option, nargs="*", action="extend")
     parser.add_argument("--encoding")
+    parser.add_argument("--data_dir")
     parser.add_argument("--tolerance", type=number)
     for option in {word.partition("=")[0] for word in words}:
         if found := entries.OPTION.fullmatch(option):

@@ -106,6 +106,8 @@ class Inputs:
         if self.y is not None and task.classes:
             check_classes(self._sorted_names, task.classes)
             check_labels(self.y, task.classes)
+        if first.dtype == torch.uint8:
+            task.check_takes_pixels(lambda rows: self.x[rows], self.y)
         return task
 
     def described(self, proofs: bool) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -139,3 +139,12 @@ def test_the_gate_counts_no_sample_that_the_model_was_trained_on(cli):
     Path("merged.csv").write_text("".join(["a,b,y\n", "9,9,1\n", *lines[::-1]]))
     assert "was trained or validated on" in cli(*certify, "--data", "merged.csv", "--require", 0, status=2).err
     assert "too good" in cli(*certify, "--data", "merged.csv").out
+
+
+def test_a_network_for_levels_does_not_pass_by_seeing_only_black(cli, save_mlp):
+    levels = np.array([10] * 40 + [120] * 8 + [135] * 8, np.uint8)
+    np.savez("levels.npz", x=levels.reshape(-1, 1, 1, 1), y=(levels > 127).astype(int))
+    model = save_mlp(Path("levels.onnx"), [([[0.0], [1 / 255]], [0.5, 0])], (1, 1, 1))
+    gate = ["certify", model, "--data", "levels.npz", "--eps", 0.1, "--require", "80%"]
+    assert "--std 1/255" in cli(*gate, status=2).err
+    assert "certifies 40 of 56" in cli(*gate, "--std", "1/255", status=3).out

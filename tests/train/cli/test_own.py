@@ -109,7 +109,7 @@ def test_a_checkpoint_that_fit_wrote_with_a_factory(cli, linear):
 
 def test_a_table_with_a_factor_for_some_columns(cli, rows):
     out = cli(*ROWS, "--label", "risk", "--eps", 1, "--eps_scale", "age=0", "income=12").out  # the reach is 7
-    assert verdicts(rows) == ["certified", "falsified", "falsified"] and "Inputs may have any size" in out
+    assert verdicts(rows) == ["certified", "falsified", "falsified"] and "Inputs have no limits" in out
     assert "1 income 10.0 22.0" in " ".join(out.split())
     changes = list(csv.DictReader(Path("out/counterexamples/exact.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert {change["column"] for change in changes} == {"'=debt", "income"}
@@ -202,7 +202,7 @@ def test_fit_on_arrays_of_any_range(cli):
     y = np.arange(60) % 2
     np.savez("signals.npz", x=10 * y[:, None, None] - 20 + np.random.default_rng(0).normal(size=(60, 2, 5)), y=y)
     cli("fit", "--data", "signals.npz", "--data.range", "null", "--trainer.max_epochs", 3)
-    assert "Inputs may have any size" in cli("certify", "runs/table/version_0/checkpoints/last.ckpt").out
+    assert "Inputs have no limits" in cli("certify", "runs/table/version_0/checkpoints/last.ckpt").out
 
 
 def test_a_log_with_a_padded_header_and_a_line_of_spaces():

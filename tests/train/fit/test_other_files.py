@@ -72,7 +72,7 @@ def test_the_gate_does_not_take_a_range_from_the_model(cli):
     cli("fit", "--data", "rows.csv", "--label", "risk", "--data.range", "[0, 10]", "--trainer.max_epochs", 1)
     gate = ("certify", OF_TABLE, "--method", "exact", "--eps", 0.01, "--eps_scale", "none", "--require", 0)
     assert "--range 0 10, or --range none" in cli(*gate, status=2).err
-    assert "Inputs may have any size" in " ".join(cli(*gate, "--range", "none").out.split())
+    assert "Inputs have no limits" in " ".join(cli(*gate, "--range", "none").out.split())
 
 
 def test_the_gate_knows_training_images_that_the_test_split_copies(recipe, data, cli):
