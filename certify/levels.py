@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from certlight.certify.errors import InputError
 from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.modules import device_of, dtype_of, evaluating, replay
-from certlight.certify.graph.ops import Gather, Reshape, Scale
+from certlight.certify.graph.passes import input_factor
 from certlight.certify.samples import pixels
 
 _LEAST_DIVISOR = 40  # ImageNet's standard deviations are about 58 levels
@@ -18,12 +18,7 @@ _PROBES = 16  # of the commonest label, and as many of the others
 
 def check_first_steps(graph: Graph) -> None:
     """Pixels in [0, 1] are never normalised by a large divisor."""
-    factor = 1.0
-    for place, (op, inputs) in graph.steps():
-        if inputs != (place - 1,) or not isinstance(op, Scale | Gather | Reshape):
-            break
-        if isinstance(op, Scale):
-            factor *= float(op.weight.abs().max())
+    factor = input_factor(graph)
     if 0 < factor * _LEAST_DIVISOR <= 1:
         raise _refusal(f"itself divides its inputs by {1 / factor:.4g}")
 

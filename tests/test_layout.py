@@ -44,6 +44,7 @@ LAYERS = [
         "onnx_export",
         "network",
         "evidence",
+        "levels",
         "certifier",
     ),
     *("solvers", "search", "shares", "smoothing", "lipschitz"),

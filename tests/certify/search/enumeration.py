@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from scipy.optimize import linprog
+from scipy.optimize import Bounds, milp
 from torch import nn
 
 
@@ -37,12 +37,14 @@ def least_margins(model, x, label, eps, norm="inf"):
     layers, centre = list(copy.deepcopy(model).double()), x.double().flatten().numpy()
     d = len(centre)
     # The variables are the steps up and the steps down from the centre.
-    bounds = [(0, min(eps, room)) for room in (*(1 - centre), *centre)]
+    bounds = Bounds(0, np.minimum(eps, [*(1 - centre), *centre]))
     start = np.hstack([np.eye(d), -np.eye(d), centre[:, None]])
     ball = [np.append(-np.ones(2 * d), eps)] if norm == "1" else [np.append(np.zeros(2 * d), 1)]
 
     def least(row, positive):
-        result = linprog(row[:-1], -np.array(positive)[:, :-1], np.array(positive)[:, -1], bounds=bounds)
+        rows = np.array(positive)
+        # With no integers this is `linprog`, which spends most of its time on checking its options.
+        result = milp(row[:-1], constraints=(rows[:, :-1], -rows[:, -1], np.inf), bounds=bounds)
         return result.fun + row[-1] if result.status == 0 else np.inf
 
     def through(depth, rows, shape, positive):
