@@ -65,6 +65,7 @@ def fit(request, cli, monkeypatch):  # noqa: F811
     return run
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_several_callbacks_of_each_class_with_eps_in_pixels(fit, cli):  # noqa: F811
     metrics = fit(
         ExactCertification(0.2, **NORMALISED),

@@ -60,6 +60,7 @@ def test_a_region(search):
     assert records[1].counterexample.sum() == pytest.approx(0.2)
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_a_method(drop_in, cli, linear):  # noqa: F811
     drop_in(methods, "at_the_sample")
     assert "What the label must win by. [0.0]" in " ".join(cli("certify", "--help").out.split())

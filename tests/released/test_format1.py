@@ -68,6 +68,7 @@ def test_a_cut_off_folder_resumes_and_counts_its_old_certificates_apart(cli, row
     assert (totals["certified"], totals["unproved"]) == (7, column(old[:5], "verdict").count("certified"))
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_the_report_marks_old_certificates_in_runs_and_results(cli):
     assert OLD in cli("report", "runs", "results", "--out", "report").out
     deterministic = [row for row in table("accuracy") if row["classifier"] == "network"]
@@ -82,6 +83,7 @@ def test_the_report_marks_old_certificates_in_runs_and_results(cli):
     assert OLD in Path("report/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_the_run_trains_on_and_only_its_old_epochs_are_unproved(cli, rows):
     cli("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt", "--data.source", "data.npz", "--trainer.max_epochs", 3)
     assert set(column(rows(RUN / "certificates/epoch_002/exact.jsonl"), "arithmetic")) == {"float32"}

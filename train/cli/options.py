@@ -5,9 +5,10 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, Field
+from functools import cache
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from docstring_parser import google
+from docstring_parser import Docstring, google
 from jsonargparse import Namespace
 
 from certlight.certify.errors import InputError
@@ -78,11 +79,16 @@ def add_options(parser: Parser, names: Iterable[str] | None = None) -> None:
     groups: dict[type, Any] = {}
     for name, (owner, each) in all_fields().items():
         if names is None or name in names:
-            docs = google.parse(owner.__doc__)
+            docs, hints = _described(owner)
             groups[owner] = groups.get(owner) or parser.add_argument_group(docs.short_description)
             text = next((entry.description or "" for entry in docs.params if entry.arg_name == name), "")
             text = re.sub(r"\s+", " ", text).replace("%", "%%") + _shown(each.default)
-            groups[owner].add_argument(f"--{name}", help=text, **_reading(each, get_type_hints(owner)[name]))
+            groups[owner].add_argument(f"--{name}", help=text, **_reading(each, hints[name]))
+
+
+@cache
+def _described(owner: type) -> tuple[Docstring, dict[str, Any]]:
+    return google.parse(owner.__doc__), get_type_hints(owner)
 
 
 def _shown(default: Any) -> str:

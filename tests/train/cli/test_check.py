@@ -90,9 +90,7 @@ def test_labels_and_sizes_are_the_datas(cli, check, linear, forge):
 def test_a_folder_from_python_is_reported(cli, check, linear, drawn):
     model, x = certlight.load(linear.model), torch.tensor(linear.x)
     certlight.Verifier(0.03)(model, x, proofs="balls")
-    certlight.verify(
-        model, certlight.Box(x - 0.01, x), certlight.Label(linear.y.astype(int), against=1), proofs="boxes"
-    )
+    certlight.verify(model, certlight.Box(x - 0.01, x), certlight.Label([0] * len(x), against=1), proofs="boxes")
     assert "no labels" in check("balls", "--model", linear.model)
     output = check("boxes", "--model", linear.model)
     assert "own Box" in output and "class 1" in output

@@ -57,6 +57,7 @@ def fit(cli, *options):
     return load_model(max(Path("runs").rglob("last.ckpt"), key=lambda path: path.stat().st_mtime_ns)), output
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_a_run_on_a_table_keeps_its_units_and_its_names(cli):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"income": rng.normal(5e4, 1e4, 50), "age": rng.normal(40, 9, 50), "y": ["a", "b"] * 25})

@@ -45,6 +45,7 @@ def test_options_of_proofs_are_refused_where_they_do_nothing(cli, linear):
     assert "--trust_solver" in cli(*linear.command, "--method", "lipschitz", "--trust_solver", "true", status=2).err
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_verdicts_on_a_solvers_word_are_marked_everywhere(cli, rows, save_mlp):
     """The network needs more nodes than a trusted solver waits for."""
     rng = np.random.default_rng(0)

@@ -66,6 +66,7 @@ def own_modules(monkeypatch):
 
 
 @pytest.mark.usefixtures("run")
+@pytest.mark.usefixtures("unsaved")
 def test_checkpoint_then_certify(cli, guide):
     bare, *others, report = commands(guide("certify.md", "Checkpoint, then certify"))[1:]
     assert "on 20 of 20 samples" in cli(*bare).out

@@ -107,6 +107,7 @@ def test_a_checkpoint_that_fit_wrote_with_a_factory(cli, linear):
     assert "smoothed classifier" in cli(*command, "--network", "torchvision.models.resnet18").out
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_a_table_with_a_factor_for_some_columns(cli, rows):
     out = cli(*ROWS, "--label", "risk", "--eps", 1, "--eps_scale", "age=0", "income=12").out  # the reach is 7
     assert verdicts(rows) == ["certified", "falsified", "falsified"] and "Inputs have no limits" in out
@@ -128,6 +129,7 @@ def test_a_table_with_a_factor_for_some_columns(cli, rows):
 
 
 @pytest.mark.parametrize("method", ["exact", "lipschitz"])
+@pytest.mark.usefixtures("unsaved")
 def test_a_regression(cli, rows, method):
     torch.save({name: value[:1] for name, value in WEIGHTS.items()}, "weights.pt")
     Path("rows.csv").write_text("a,b,c,price\n3,-2,40,1.5\n")

@@ -29,6 +29,7 @@ def estimates(path, area, side):
     return certlight.load(path)(rows).detach().numpy().ravel()
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_a_regression_is_trained_tracked_and_certified(cli, houses):
     printed = cli("fit", "--data", "houses.csv", "--label", "price", "--tolerance", 8000, *SHORT).out
     scores = dict(line.split()[:2] for line in printed.splitlines())

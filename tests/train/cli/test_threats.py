@@ -15,6 +15,7 @@ from certlight.certify.onnx_export import to_onnx
 
 @pytest.mark.parametrize("threat", [("--rotate", -90, 0, "--shift", 0, 0.1), ("--patch", 2)], ids=str)
 @pytest.mark.parametrize("shape", [(3, 5, 6), (5, 6, 3), (90,)], ids=str)
+@pytest.mark.usefixtures("unsaved")
 def test_the_image_is_changed_whatever_the_networks_layout(cli, rows, threat, shape):
     """The network adds up three green pixels of the middle row. In the second image only that row is green."""
     x, weight = np.ones((2, 3, 5, 6), np.float32), torch.zeros(3, 5, 6)

@@ -15,30 +15,23 @@ from certlight.certify.solvers.pool import cores
 SCRIPT = Path(__file__).parents[3] / "train.py"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
 SPY = """
+import types
 import torch
+from certlight.callbacks.ranks import own_cores
 from certlight.train.objectives import Gaussian
+from certlight.train.statistics import batch_statistics
 
 
 class Spy(Gaussian):
     def loss(self, step):
         loss = super().loss(step)
         seen = {"noise": step.inputs - step.x, "state": step.network.state_dict()}
-        torch.save(seen, f"rank{torch.distributed.get_rank()}.pt")
+        rank = torch.distributed.get_rank()
+        x = torch.tensor([[1.0], [2.0], [6.0]])[[0, 1] if rank else [2]]
+        seen["statistics"] = [float(value) for value in batch_statistics(x, torch.nn.SyncBatchNorm(1))]
+        seen["cores"] = own_cores(types.SimpleNamespace(world_size=2))
+        torch.save(seen, f"rank{rank}.pt")
         return loss
-"""
-RANKS = """
-import json, types, torch
-from certlight.callbacks.ranks import own_cores
-from certlight.train.statistics import batch_statistics
-
-torch.distributed.init_process_group("gloo")
-rank = torch.distributed.get_rank()
-x = torch.tensor([[1.0], [2.0], [6.0]])[[0, 1] if rank else [2]]
-statistics = [float(value) for value in batch_statistics(x, torch.nn.SyncBatchNorm(1))]
-json.dump([statistics, own_cores(types.SimpleNamespace(world_size=2))], open(f"{rank}.json", "w"))
-# A rank that exits while gloo's threads still work is aborted.
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
 """
 
 
@@ -64,7 +57,7 @@ def subsets(run):
     return [[json.loads(line)["index"] for line in file.read_text().splitlines()] for file in files]
 
 
-def test_two_processes_share_weights_subsets_and_schedules_but_not_noise(recipe, trained, logged, tmp_path):
+def test_two_processes_share_all_but_their_noise(recipe, trained, logged, tmp_path):
     (tmp_path / "spy.py").write_text(SPY)
     spy = ["--model.objective", "spy.Spy", "--model.objective.sigma", 0.25]
     finish(tmp_path, [SCRIPT, "fit", "--config", recipe, "--trainer.devices", 2, *spy])
@@ -72,6 +65,8 @@ def test_two_processes_share_weights_subsets_and_schedules_but_not_noise(recipe,
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert (first["noise"] - second["noise"]).std() == pytest.approx(0.25 * 2**0.5, rel=0.1)
     torch.testing.assert_close(first["state"], second["state"], rtol=0, atol=0)
+    for seen in (first, second):
+        assert seen["statistics"] == pytest.approx([3, 14 / 3]) and seen["cores"] == max(1, len(cores()) // 2)
     for name in ("step", "train/lr", "train/relu_stability_eps"):
         assert logged(run)[name] == pytest.approx(logged(trained)[name])
     assert subsets(run) == subsets(trained) and logged(run)["val/exact/certified_acc"][-1] == 1
@@ -98,14 +93,3 @@ def test_two_torchrun_nodes_resume_a_run_of_one_process(recipe, trained, cli, lo
     assert logged(run)["train/loss"][:2] == before["train/loss"] and subsets(run) == subsets(trained)
     for name in ("step", "train/relu_stability_eps"):
         assert logged(run)[name] == pytest.approx(logged(trained)[name])
-
-
-def test_ranks_share_batch_statistics_and_the_cores(tmp_path):
-    (tmp_path / "ranks.py").write_text(RANKS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    finish(tmp_path, [*launch, "ranks.py"])
-    for rank in (0, 1):
-        statistics, share = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert statistics == pytest.approx([3, 14 / 3]) and share == max(1, len(cores()) // 2)

@@ -86,6 +86,7 @@ def test_an_epochs_line_has_no_figure_of_an_earlier_epoch(cli, recipe):
     assert counts == [0, 2, 0, 3, 0]
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_the_results_of_a_run_that_ended_early_are_marked(cli, recipe):
     cli("fit", "--config", recipe, "--trainer.max_steps", 5)
     cli("certify", "runs", "--method", "ibp")

@@ -162,6 +162,7 @@ def test_a_damaged_file_is_named_in_one_line(cli, old, new, words):
     assert str(path) in error and words in error
 
 
+@pytest.mark.usefixtures("unsaved")
 def test_epochs_that_an_earlier_training_left_do_not_count(cli):
     write_check("run", 0, "falsified", written=20)
     write_check("run", 1, "certified", written=10)
