@@ -7,9 +7,6 @@ import pytest
 
 # Tests run side by side, on tensors too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# For the processes that this one starts, pytest's workers among them: glibc keeps freed memory, in huge pages.
-_MALLOC = {"hugetlb": 1, "trim_threshold": 2**28, "mmap_threshold": 2**25, "top_pad": 2**24}
-os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()))
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import ONNX Runtime themselves
 # Some tests send Ctrl-C, which a run in the background would ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)

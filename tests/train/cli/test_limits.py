@@ -103,7 +103,6 @@ def under_a_cap(tmp_path_factory):
     commands = json.dumps({name: argv for name, (argv, _) in REFUSED.items()} | TAKEN)
     env = os.environ | {
         "PYTHONPATH": str(Path(__file__).parents[3]),
-        "GLIBC_TUNABLES": "",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
