@@ -15,7 +15,7 @@ import torch
 from pytorch_lightning.utilities import rank_zero_warn
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from certlight.callbacks.feeding import Feeding
+from certlight.callbacks.feeding import StepWatch
 from certlight.callbacks.files import write
 from certlight.callbacks.packages import Callback, check_strategy, overrides, part_of
 from certlight.callbacks.ranks import gathered, joined, own_cores, with_saved_buffers
@@ -74,8 +74,8 @@ class Certification(Callback):
         self._entries: dict[str, dict[str, Any]] = {}
         self._cores: int | None = None
         self._found: tuple[list[list[Record]], float] | None = None
-        self._feeding: Feeding | None = None
-        self._checks_feeding = False
+        self._watch: StepWatch | None = None
+        self._to_watch_for: list[Certification] = []  # the first callback watches one step for all
 
     def _build(self, domain: dict[str, Any]) -> None:
         self.certifiers, radii = self.certifiers_for(domain)
@@ -109,7 +109,7 @@ class Certification(Callback):
         check_strategy(trainer)
         callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
         ours = [each for each in callbacks if isinstance(each, Certification)]
-        self._checks_feeding = ours[0] is self  # all feed the module alike
+        self._to_watch_for = ours if ours[0] is self else []
         namesakes = [each for each in ours if (each.group, each.name) == (self.group, self.name)]
         if number := namesakes.index(self):
             self._suffix = f"_{self.name}_{number + 1}" if self.name else f"_{number + 1}"
@@ -138,16 +138,17 @@ class Certification(Callback):
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._checks_feeding and dataloader_idx == 0:
-            self._checks_feeding = False
+        if self._to_watch_for and dataloader_idx == 0:
             x, _ = inputs_and_labels(batch, "validation")
+            ways = {each._loader_normalises for each in self._to_watch_for}
+            self._to_watch_for = []
             with isolate_rng(include_cuda=torch.cuda.is_initialized()):
-                self._feeding = Feeding(pl_module, x if self._loader_normalises else scaled(x))
+                self._watch = StepWatch(pl_module, [x if as_it_is else scaled(x) for as_it_is in ways])
 
     def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
-        if feeding := self._feeding:
-            self._feeding = None
-            feeding.check(type(self).__name__)
+        if watch := self._watch:
+            self._watch = None
+            watch.check()
         # Now the module has the weights that are validated, even if a callback swaps in averaged ones for that time.
         if self._found is None and self.is_due(trainer):
             self._found = self._certify_shard(trainer, pl_module)
@@ -215,9 +216,9 @@ class Certification(Callback):
 
     def _close(self) -> None:
         self._found = None
-        if self._feeding:
-            self._feeding.close()
-            self._feeding = None
+        if self._watch:
+            self._watch.close()
+            self._watch = None
         for certifier in self.certifiers:
             certifier.close()
 
@@ -240,6 +241,7 @@ class Certification(Callback):
                 x, y, indices = trainer.strategy.broadcast(validation_subset(trainer, self.samples, self.seed))
                 if self._loader_normalises:
                     first = self.certifiers[0]
+                    _check_is_normalised(x, first.mean)
                     x = unnormalised(x, first.mean, first.std, first.limits)
                 self._subset = Subset(x, y, indices)
                 self._state_claims(pl_module, getattr(datamodule, "certlight_names", {}))
@@ -288,3 +290,8 @@ class Certification(Callback):
             raise InputError(
                 f"{who} would read stale values of {monitor!r}, which is computed every {fresh} epoch(s); {remedy}"
             )
+
+
+def _check_is_normalised(x: torch.Tensor, mean: Any) -> None:
+    if x.dtype == torch.uint8 and mean is not None and torch.as_tensor(mean).any():
+        raise InputError("a callback's mean and std say how the loader normalises, but this one gives uint8; drop them")

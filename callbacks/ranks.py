@@ -42,7 +42,7 @@ def own_cores(trainer: pl.Trainer) -> int:
 def with_saved_buffers(trainer: pl.Trainer, module: torch.nn.Module) -> Iterator[None]:
     """Lends the module the first rank's buffers, which are those that checkpoints hold. Every rank must enter this.
 
-    DDP keeps only the parameters equal at all times. Batch norm's statistics differ between its own copyings.
+    DDP keeps only the parameters equal at all times. It copies the buffers only before some forward passes.
     """
     own = [(layer, name, buffer) for layer in module.modules() for name, buffer in layer.named_buffers(recurse=False)]
     if trainer.world_size == 1 or not own:

@@ -78,10 +78,8 @@ class Task:
 
     def check_takes_pixels(self, take: Callable[[list[int]], Tensor], y: Tensor | None) -> None:
         """For uint8 samples, which `take` gives by their places among the labels."""
-        if self.lowered:
-            levels.check_first_steps(self.lowered.graph)
-        if y is not None and not self.claim.condition.tolerance:
-            levels.check_classes(self.model, take, y.cpu())
+        labels = None if self.claim.condition.tolerance else y
+        levels.check_takes_pixels(self.model, self.example, lambda rows: self.inputs(take(rows)), labels)
 
 
 class Run(NamedTuple):

@@ -44,6 +44,7 @@ LAYERS = [
         "onnx_export",
         "network",
         "evidence",
+        "first_product",
         "levels",
         "certifier",
     ),

@@ -143,6 +143,8 @@ def provable(model: nn.Module) -> nn.Module:
 
     Proofs need float64, which Apple's GPUs lack.
     """
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("the network has a lazy layer with no weights yet; run it on a batch first")
     narrow, on_mps = any(t.element_size() < 4 for t in _weights(model)), device_of(model).type == "mps"
     if not narrow and not on_mps:
         return model

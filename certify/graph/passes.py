@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from certlight.certify.graph.graph import Graph, Node
-from certlight.certify.graph.ops import Conv, Dense, Gather, Op, Reshape, Scale
+from certlight.certify.graph.ops import Conv, Dense, Op, Scale
 
 
 def fused(layer: Op, then: Op) -> Op | None:
@@ -48,14 +48,3 @@ def after_factor(graph: Graph, factor: Tensor) -> Graph:
     shape = graph.nodes[0].shape
     rest = (Node(op, tuple(source + 1 for source in inputs)) for op, inputs in graph.nodes[1:])
     return Graph((graph.nodes[0], Node(Scale(in_shape=shape, shape=shape, weight=factor), (0,)), *rest))
-
-
-def input_factor(graph: Graph) -> float:
-    """The most by which the first steps stretch an input, up to the first that does more than copy, scale or shift."""
-    factor = 1.0
-    for place, (op, inputs) in graph.steps():
-        if inputs != (place - 1,) or not isinstance(op, Scale | Gather | Reshape):
-            break
-        if isinstance(op, Scale):
-            factor *= float(op.weight.abs().max())
-    return factor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Form, Interval
-from certlight.certify.regions.base import Budget, Region, batch_of
+from certlight.certify.regions.base import Budget, Region, batch_of, is_uint8
 from certlight.certify.samples import per_input
 from certlight.certify.settings import Settings
 
@@ -36,6 +36,7 @@ class Ball(Region):
         range: tuple[float, float] | None = (0, 1),
         eps_scale: Any = None,
     ) -> None:
+        self.of_uint8 = is_uint8(x)
         x, range = batch_of("x", x), Settings(range=range).limits
         eps = torch.as_tensor(eps, dtype=x.dtype, device=x.device)
         scale = per_input("eps_scale", 1 if eps_scale is None else eps_scale, x)

@@ -34,10 +34,12 @@ class Region(Batch):
         encodable: A program can hold it exactly, through its box and its `budget`.
         in_cells: It has no bounds as a whole, and the search covers it with cells.
         whole: The flat places at which its points have only whole numbers. Bounds cover what lies between them too.
+        of_uint8: Its samples were given as uint8, and divided by 255.
     """
 
     fills_box, encodable, in_cells = True, True, False
     whole: tuple[int, ...] = ()
+    of_uint8 = False
 
     def __init__(self, lower: Tensor, upper: Tensor, centre: Tensor) -> None:
         self.lower, self.upper, self.centre = lower, upper, centre
@@ -118,3 +120,7 @@ def batch_of(name: str, values: Any) -> Tensor:
     if not (x.double().abs() <= torch.finfo(torch.float32).max).all():
         raise InputError(f"{name} must hold finite numbers that fit in float32")
     return scaled(x).double()
+
+
+def is_uint8(values: Any) -> bool:
+    return str(getattr(values, "dtype", "")).endswith("uint8")  # torch's or NumPy's

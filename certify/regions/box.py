@@ -9,7 +9,7 @@ from torch import Tensor
 from certlight.certify import settings
 from certlight.certify.errors import InputError
 from certlight.certify.graph.values import Interval
-from certlight.certify.regions.base import Region, batch_of
+from certlight.certify.regions.base import Region, batch_of, is_uint8
 
 _LARGEST_WHOLE = 2**24  # past this, float32 skips whole numbers
 
@@ -24,6 +24,8 @@ class Box(Region):
     """
 
     def __init__(self, lower: Any, upper: Any, whole: Iterable[int] = ()) -> None:
+        if is_uint8(lower) or is_uint8(upper):
+            raise InputError("a box's ends are uint8, which may be meant as they are or divided by 255; give floats")
         lower, upper = batch_of("lower", lower), batch_of("upper", upper)
         if lower.shape != upper.shape:
             raise InputError(f"lower has shape {tuple(lower.shape)} and upper {tuple(upper.shape)}; make them alike")

@@ -16,7 +16,7 @@ from certlight.certify.graph.graph import Graph
 from certlight.certify.graph.ops import Affine, Monotone, ReLU
 from certlight.certify.graph.ops.affine import Entries, numbered
 from certlight.certify.graph.values import Form
-from certlight.certify.regions.base import Region, batch_of
+from certlight.certify.regions.base import Region, batch_of, is_uint8
 from certlight.certify.settings import around
 
 
@@ -32,6 +32,7 @@ class Lighting(Region):
     def __init__(
         self, images: Any, brightness: Sequence[float] | None = None, contrast: Sequence[float] | None = None
     ) -> None:
+        self.of_uint8 = is_uint8(images)
         self.images = batch_of("images", images)
         if not ((self.images >= 0) & (self.images <= 1)).all():
             raise InputError("brightness and contrast need images in [0, 1]; scale them, or give uint8")

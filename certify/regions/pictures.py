@@ -15,7 +15,7 @@ from certlight.certify.graph.graph import Graph, Node, input_node
 from certlight.certify.graph.ops import Op, Relaxation, Tuning
 from certlight.certify.graph.ops.base import Substitution, huge
 from certlight.certify.graph.values import Form, Interval, Shape
-from certlight.certify.regions.base import Region, batch_of
+from certlight.certify.regions.base import Region, batch_of, is_uint8
 from certlight.certify.samples import check_range
 from certlight.certify.settings import Settings
 
@@ -43,6 +43,7 @@ class Pictures(Region, ABC):
     in_cells, encodable = True, False
 
     def __init__(self, images: Any, range: tuple[float, float] | None) -> None:
+        self.of_uint8 = is_uint8(images)
         images, self.limits = batch_of("images", images), Settings(range=range).limits
         check_range(images, self.limits)
         if not (images.dim() == 3 or (images.dim() == 4 and _has_channels_first(*images.shape[1:]))):

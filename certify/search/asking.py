@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from certlight.certify import levels
 from certlight.certify.claim import Claim, Function
 from certlight.certify.errors import InputError, UnsupportedError
 from certlight.certify.graph.graph import Graph
@@ -57,7 +58,9 @@ def lowered_values(
     compares: bool = True,
 ) -> Lowered:
     reading = Settings(output=output).settings()
-    return _lower(_as_module(model, region), region, reading, arithmetic, classifies=False, compares=compares)
+    lowered = _lower(_as_module(model, region), region, reading, arithmetic, classifies=False, compares=compares)
+    _check_takes_pixels(lowered.network.model, region)
+    return lowered
 
 
 def about_outputs(
@@ -72,11 +75,14 @@ def about_outputs(
     module = _as_module(model, region)
     classifies = specification.labels is not None
     lowered = _lower(module, region, reading, arithmetic, classifies, compares=classifies)
+    _check_takes_pixels(lowered.network.model, region, specification.labels)
     return Asked(module, lowered, region, specification.spread(len(region), lowered.network.graph.outputs))
 
 
 def about_a_property(function: UserFunction, region: Region, arithmetic: AskedArithmetic) -> Asked:
-    return _property(function, region, {"property": described(function)}, 0.0, arithmetic)
+    asked = _property(function, region, {"property": described(function)}, 0.0, arithmetic)
+    _check_takes_pixels(asked.model, region)
+    return asked
 
 
 def about_two_runs(
@@ -124,6 +130,7 @@ class _Reader:
         for part in model.modules():
             if isinstance(part, Opaque):
                 raise UnsupportedError(part.refusal)
+        _check_takes_pixels(model, self.region)
         self.functions.append(function)
         self.lead = max(self.lead, lead_of(model))
         return model
@@ -176,6 +183,12 @@ def _lower(
 def _network(model: nn.Module, example: Tensor, region: Region, compares: bool = True) -> Network:
     network = Network.of(model, example, compares=compares)
     return network._replace(graph=with_twins(network.graph)) if region.fills_box else network
+
+
+def _check_takes_pixels(model: nn.Module, region: Region, labels: Tensor | None = None) -> None:
+    if region.of_uint8:
+        example = _example(model, region)
+        levels.check_takes_pixels(model, example, lambda rows: region.inputs(region.centre)[rows].to(example), labels)
 
 
 def _as_module(model: nn.Module | UserFunction, region: Region) -> nn.Module:

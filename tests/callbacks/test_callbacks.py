@@ -468,7 +468,8 @@ class Preparing(Threshold):
         return self.net(self.in_forward(x))
 
     def validation_step(self, batch):
-        self.net(self.in_forward(self.in_step(batch[0])))
+        self.net(x := self.in_forward(self.in_step(batch[0])))
+        self.net(x + torch.randn_like(x))  # as for a robust accuracy
 
 
 STEPS = {
@@ -476,6 +477,7 @@ STEPS = {
     "divides": lambda x: x.float() / 255,
     "widens": lambda x: x.float(),
     "normalises": lambda x: (x - 0.45) / 0.27,
+    "normalises under noise": lambda x: (x + 0.01 * torch.randn_like(x) - 0.45) / 0.27,
     "adds noise": lambda x: x + 0.25 * torch.randn_like(x),
 }
 
@@ -487,6 +489,7 @@ STEPS = {
         (False, "nothing", "normalises", {}, True),
         (False, "nothing", "normalises", {"mean": 0.45, "std": 0.27}, True),
         (True, "nothing", "widens", {}, True),
+        (False, "nothing", "normalises under noise", {}, True),
         (True, "divides", "nothing", {"std": 1 / 255}, False),
         (True, "nothing", "divides", {}, False),
         (False, "nothing", "adds noise", {}, False),
@@ -501,4 +504,17 @@ def test_a_step_that_scales_otherwise_than_the_callback_is_refused(
     run = trainer(tmp_path, exact(**options), smoothing(**options))
     with pytest.raises(InputError, match="divided by 255") if is_refused else nullcontext():
         assert run.validate(model, data, verbose=False)[0][EXACT] == pytest.approx(0.6)
-    assert not any(layer._forward_pre_hooks for layer in model.modules())
+    assert not torch.overrides.has_torch_function([X])  # nothing is still watching
+
+
+def test_each_callbacks_way_of_feeding_is_compared(tmp_path):
+    run = trainer(tmp_path, exact(std=1 / 255), smoothing())
+    with pytest.raises(InputError, match="another scale"):
+        run.validate(Preparing(STEPS["nothing"], STEPS["widens"]), loader((X * 255).round().byte()))
+
+
+def test_a_lazy_layer_and_a_mean_for_uint8_are_named(tmp_path):
+    with pytest.raises(InputError, match="lazy layer"):
+        trainer(tmp_path, exact()).fit(Threshold(nn.LazyLinear(1)), loader(), loader())
+    with pytest.raises(InputError, match="gives uint8"):
+        trainer(tmp_path, exact(mean=0.5, std=0.5)).validate(Threshold(), loader((X * 255).byte()))

@@ -4,7 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from certlight import InputError, Smoothing, Verifier
+from certlight import (
+    Ball,
+    InputError,
+    Label,
+    Lighting,
+    Patch,
+    SameAs,
+    SmoothedClassifier,
+    Smoothing,
+    Verifier,
+    Within,
+    bounds,
+    verify,
+)
 from tests.certify.graph.zoo import Call
 
 # One pixel decides: the class is 1 from level 128 on. Sorted by class, and most are dark.
@@ -29,9 +42,32 @@ def test_it_is_refused(certifier, name):
         certifier(NETWORKS[name], X, Y)
 
 
-def test_a_division_is_refused_without_labels_too():
-    with pytest.raises(InputError, match="divides its inputs by 255"):
-        Verifier(0.1, method="ibp")(NETWORKS["divides"], X)
+ENTRIES = {
+    "bounds": lambda model: Verifier(0.1, method="ibp")(model, X),
+    "votes": lambda model: SmoothedClassifier(model, 0.1).certify(X, n=100),
+    "a ball": lambda model: verify(model, Ball(X.numpy(), 0.1), Within(-9, 9)),
+    "lighting": lambda model: verify(model, Lighting(X, brightness=(-0.1, 0.1)), Label(Y)),
+    "a patch": lambda model: verify(model, Patch(X, 1), Label(Y)),
+    "a property": lambda model: verify(lambda x: model(x) < 9, Ball(X, 0.1)),
+    "the second run": lambda model: verify(network(torch.relu, 1), Ball(X, 0.1), SameAs(model)),
+}
+
+
+@pytest.mark.parametrize("before", [lambda x: x.clamp(0, 255) / 255, lambda x: x - 120], ids=["divides", "shifts"])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_every_entry_refuses_first_steps_that_are_made_for_levels(entry, before):
+    with pytest.raises(InputError, match="black and white"):
+        ENTRIES[entry](network(before, 1))
+
+
+def test_labels_tell_verify_too():
+    with pytest.raises(InputError, match="without the division"):
+        verify(NETWORKS["was trained on levels"], Ball(X, 0.1), Label(Y))
+
+
+def test_the_ends_of_a_box_are_not_guessed_at():
+    with pytest.raises(InputError, match="give floats"):
+        bounds(NETWORKS["divides"], X, X)
 
 
 @pytest.mark.parametrize("name", NETWORKS)

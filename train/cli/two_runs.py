@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
@@ -100,6 +101,7 @@ def _question(
     x = pixels(inputs.x[list(range(len(inputs.x)))], CPU, dtype_of(inputs.network))
     verifier.check_samples(x)
     region: Region = Ball(x, verifier.sizes[0], verifier.norm, range=verifier.limits, eps_scale=verifier.eps_scale)
+    region.of_uint8 = inputs.x.first.dtype == torch.uint8
     columns = inputs.data.get("columns")
     ball = Changes(
         norm=str(verifier.norm), eps=tuple(verifier.sizes), eps_scale=verifier.eps_scale, range=verifier.limits

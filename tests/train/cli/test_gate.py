@@ -7,6 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
+
+from certlight.certify.onnx_export import to_onnx
+from tests.certify.graph.zoo import Call
 
 
 @pytest.mark.parametrize("method", ["--eps 0.01 0.03", "--method lipschitz --eps 0.1"])
@@ -148,3 +152,6 @@ def test_a_network_for_levels_does_not_pass_by_seeing_only_black(cli, save_mlp):
     gate = ["certify", model, "--data", "levels.npz", "--eps", 0.1, "--require", "80%"]
     assert "--std 1/255" in cli(*gate, status=2).err
     assert "certifies 40 of 56" in cli(*gate, "--std", "1/255", status=3).out
+    divides = nn.Sequential(Call(lambda x: x / 255), nn.Flatten(), nn.Linear(1, 2))
+    model.write_bytes(to_onnx(divides, torch.zeros(1, 1, 1, 1)))
+    assert "black and white" in cli(*gate, "--same_as", model, status=2).err
