@@ -7,7 +7,6 @@ import site
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 from pathlib import Path
 
@@ -67,8 +66,7 @@ def source_of(way, folder):
     if way == "editable":
         return ["--editable", ROOT]
     (archive,) = SdistBuilder(str(ROOT)).build(directory=str(folder))
-    with tarfile.open(archive) as opened:
-        opened.extractall(folder / "unpacked", filter="data")
+    shutil.unpack_archive(archive, folder / "unpacked")
     (tree,) = (folder / "unpacked").iterdir()
     if way == "wheel":
         return list(WheelBuilder(str(tree)).build(directory=str(folder), versions=["standard"]))
