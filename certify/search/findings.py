@@ -144,8 +144,8 @@ class Ending(NamedTuple):
             return {}
         points = problem.seen.point
         has_moved = (points != problem.region.centre).flatten(1).any(1)
-        shares, has_moved = download(positions_of(problem.region, points), has_moved)
-        return {row: shares[row] for row in has_moved.nonzero().flatten().tolist()}
+        positions, has_moved = download(positions_of(problem.region, points), has_moved)
+        return {row: positions[row] for row in has_moved.nonzero().flatten().tolist()}
 
     def _on_the_host(self) -> list[_Values]:
         """Each sample's values, with one wait for the device."""
